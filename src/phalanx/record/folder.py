@@ -1,0 +1,204 @@
+"""Every path in a run folder. docs/run-folder.md describes what the files hold."""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from phalanx.record.files import Json, append_json, create_json, read_json, read_json_lines
+from phalanx.record.job import Job
+from phalanx.record.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def header_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def token_file(self) -> Path:
+        return self.path / "token"
+
+    @property
+    def work_dir(self) -> Path:
+        return self.path / "work"
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        return self.path / "checkpoints"
+
+    def launch(self, number: int) -> "Launch":
+        return Launch(self, number)
+
+    def launches(self) -> list["Launch"]:
+        return [self.launch(number) for number in _numbers(self.path / "launches")]
+
+    def attempt(self, number: int) -> "Attempt":
+        return Attempt(self, number)
+
+    def attempts(self) -> list["Attempt"]:
+        """The attempts that a leader has claimed, oldest first."""
+        found = (self.attempt(number) for number in _numbers(self.path / "attempts"))
+        return [attempt for attempt in found if attempt.claim_file.exists()]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One submission of a run: the first, or a `resume`."""
+
+    run: RunFolder
+    number: int
+
+    @classmethod
+    def at(cls, path: Path) -> "Launch":
+        return cls(RunFolder(path.parent.parent), int(path.name))
+
+    @property
+    def path(self) -> Path:
+        return self.run.path / "launches" / str(self.number)
+
+    @property
+    def request_file(self) -> Path:
+        return self.path / "launch.json"
+
+    @property
+    def code_archive(self) -> Path:
+        return self.path / "code.tar"
+
+    @property
+    def unpacked_marker(self) -> Path:
+        return self.path / "unpacked"
+
+    @property
+    def runtime_dir(self) -> Path:
+        return self.path / "runtime"
+
+    @property
+    def handle_file(self) -> Path:
+        return self.path / "handle.json"
+
+    @property
+    def waiting_file(self) -> Path:
+        return self.path / "waiting.json"
+
+    @property
+    def agent_log(self) -> Path:
+        return self.path / "agents.log"
+
+    @property
+    def cancel_file(self) -> Path:
+        return self.path / "cancel"
+
+    @property
+    def kill_file(self) -> Path:
+        return self.path / "kill"
+
+    @property
+    def stack_requests(self) -> Path:
+        return self.path / "stack-requests"
+
+    @property
+    def reserve_file(self) -> Path:
+        return self.path / "reserve"
+
+    @property
+    def result_file(self) -> Path:
+        return self.path / "result.json"
+
+    def node_file(self, node: int) -> Path:
+        return self.path / f"node-{node}.json"
+
+    def request(self) -> Json:
+        return read_json(self.request_file) or {}
+
+    def job(self) -> Job:
+        return Job.from_json(self.request()["job"])
+
+    def attempts(self) -> list["Attempt"]:
+        return [a for a in self.run.attempts() if a.claim().get("launch") == self.number]
+
+    def result(self) -> Outcome | None:
+        return _read_outcome(self.result_file)
+
+    def conclude(self, result: Outcome) -> None:
+        """Record the end of the launch, unless someone else already has."""
+        self.create_even_if_full(self.result_file, result.to_json())
+        self.reserve_file.unlink(missing_ok=True)
+
+    def create_even_if_full(self, path: Path, value: Json) -> bool:
+        try:
+            return create_json(path, value)
+        except OSError:
+            self.reserve_file.unlink(missing_ok=True)
+            return create_json(path, value)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of all ranks. Numbers run on from 1 across launches."""
+
+    run: RunFolder
+    number: int
+
+    @property
+    def path(self) -> Path:
+        return self.run.path / "attempts" / str(self.number)
+
+    @property
+    def claim_file(self) -> Path:
+        return self.path / "claim.json"
+
+    @property
+    def events_file(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def outcome_file(self) -> Path:
+        return self.path / "outcome.json"
+
+    def log_file(self, source: str, index: int) -> Path:
+        """`source` is "rank", "node" (a launcher or the warm parent) or "setup"."""
+        return self.path / f"{source}-{index}.log"
+
+    def usage_file(self, node: int) -> Path:
+        return self.path / f"usage-{node}.jsonl"
+
+    def unreachable_file(self, node: int) -> Path:
+        return self.path / f"unreachable-{node}.json"
+
+    def claim(self) -> Json:
+        return read_json(self.claim_file) or {}
+
+    def outcome(self) -> Outcome | None:
+        return _read_outcome(self.outcome_file)
+
+    def events(self) -> list[Json]:
+        return list(read_json_lines(self.events_file))
+
+    def add_event(self, event: str, **details: Any) -> None:
+        # Events only narrate. On a full disk the outcome must still be reached.
+        with contextlib.suppress(OSError):
+            append_json(self.events_file, {"time": time.time(), "event": event, **details})
+
+
+def _read_outcome(path: Path) -> Outcome | None:
+    try:
+        return Outcome.from_json(read_json(path) or {})
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _numbers(folder: Path) -> list[int]:
+    try:
+        return sorted(int(name) for name in os.listdir(folder) if name.isdecimal())
+    except FileNotFoundError:
+        return []

@@ -1,0 +1,41 @@
+from dataclasses import dataclass, field, fields
+
+from phalanx.record.files import Json
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job as its nodes see it, with every choice made. Times are in seconds."""
+
+    command: list[str]
+    launcher: str = "torch"
+    nodes: int = 1
+    procs_per_node: int = 1
+    gpus_per_node: int = 0
+    cpu: bool = False
+    setup: str | None = None
+    preload: list[str] = field(default_factory=list)
+    no_preload: bool = False
+    env: dict[str, str] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    source_dir: str | None = None
+    max_restarts: int = 0
+    max_preemptions: int = 10
+    grace: float = 60
+    time: float | None = None
+    hang_timeout: float | None = None
+    hang_warning: float = 300
+    startup_timeout: float | None = None
+    join_timeout: float = 300
+    heartbeat_timeout: float = 60
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Job":
+        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs_per_node
+
+    def ranks_on(self, node: int) -> range:
+        return range(node * self.procs_per_node, (node + 1) * self.procs_per_node)

@@ -1,0 +1,30 @@
+"""One line of a log file: a UTC time, a mark, and the text.
+
+2026-01-31T09:30:00.123Z | a finished line
+2026-01-31T09:30:01.456Z ~ the state of a progress bar, outdated by the next entry
+"""
+
+from datetime import datetime, timezone
+from typing import NamedTuple
+
+_STAMP_WIDTH = 24
+
+
+class LogLine(NamedTuple):
+    stamp: str
+    text: str
+    passing: bool = False
+
+    def encode(self) -> bytes:
+        return f"{self.stamp} {'~' if self.passing else '|'} {self.text}\n".encode(errors="replace")
+
+    @classmethod
+    def decode(cls, raw: bytes) -> "LogLine":
+        line = raw.decode(errors="replace").removesuffix("\n")
+        mark = line[_STAMP_WIDTH + 1 : _STAMP_WIDTH + 2]
+        return cls(line[:_STAMP_WIDTH], line[_STAMP_WIDTH + 3 :], mark == "~")
+
+
+def stamp(seconds: float) -> str:
+    """A time in a form that sorts as text."""
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds")[:-6] + "Z"

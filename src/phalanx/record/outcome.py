@@ -1,0 +1,97 @@
+"""How attempts and runs end."""
+
+from dataclasses import asdict, dataclass, field, fields
+from enum import Enum
+
+from phalanx.record.files import Json
+
+EXIT_TIMED_OUT = 124
+EXIT_CANCELLED = 130
+EXIT_PREEMPTED = 143
+
+
+class _Word(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class State(_Word):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    UNKNOWN = "unknown"
+
+    @property
+    def live(self) -> bool:
+        return self in (State.QUEUED, State.STARTING, State.RUNNING)
+
+
+class Kind(_Word):
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    SIGNAL = "signal"
+    OUT_OF_MEMORY = "out_of_memory"
+    HANG = "hang"
+    NODE_LOST = "node_lost"
+    PREEMPTED = "preempted"
+    TIME_LIMIT = "time_limit"
+    SETUP_FAILED = "setup_failed"
+    CHECK_FAILED = "check_failed"
+    DISK_FULL = "disk_full"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The first thing that went wrong."""
+
+    kind: Kind
+    message: str
+    exit_code: int = 1
+    rank: int | None = None
+    node: int | None = None
+    host: str | None = None
+    detail: str = ""
+    """A traceback, stacks, or the last lines of output."""
+    place: str | None = None
+    """An exception's type, file and line, to tell whether it is the one seen before."""
+    followed_by: list[int] = field(default_factory=list)
+    """Ranks that failed only because they lost a peer."""
+    also_failed: list[int] = field(default_factory=list)
+    """Ranks that failed later, with an error of their own."""
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Cause":
+        known = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
+        return cls(**{**known, "kind": Kind(stored["kind"])})
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The end of one attempt, or of a whole launch."""
+
+    state: State
+    ended: float
+    cause: Cause | None = None
+    reason: str | None = None
+    """Why no further attempt followed, where that is not plain from the cause."""
+    reached: Json = field(default_factory=dict)
+    """How far the attempt got; see `phalanx.agent.retries`."""
+
+    @property
+    def exit_code(self) -> int:
+        if self.state is State.SUCCEEDED:
+            return 0
+        if self.state is State.CANCELLED:
+            return EXIT_CANCELLED
+        return self.cause.exit_code if self.cause else 1
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Outcome":
+        cause = Cause.from_json(stored["cause"]) if stored["cause"] else None
+        return cls(State(stored["state"]), stored["ended"], cause, stored["reason"], stored["reached"])
