@@ -1,0 +1,14 @@
+"""The program that runs on every node. It travels with the job: standard library and `record` only."""
+
+EXIT_REPLACE_ME = 75
+"""An agent's exit code when its node is going away and the run should go on elsewhere."""
+
+_LONGEST_SOCKET_FOLDER = 50
+
+
+def short_temp_dir() -> str:
+    """A socket's path has at most about 100 bytes, and schedulers set TMPDIR to deep folders."""
+    import tempfile
+
+    usual = tempfile.gettempdir()
+    return usual if len(usual.encode()) <= _LONGEST_SOCKET_FOLDER else "/tmp"

@@ -1,0 +1,50 @@
+"""Reading a job's command: which part is the interpreter, and what it runs."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+_INTERPRETER = re.compile(r"python[\d.]*")
+_SWITCHES = re.compile(r"-[bBOqsu]+|-[WX].+")
+
+
+class PythonCommand(NamedTuple):
+    interpreter: list[str]
+    """The executable with its own options."""
+    is_module: bool
+    target: str
+    """A script's path or a module's name."""
+
+
+def is_python(command: Sequence[str]) -> bool:
+    return bool(_INTERPRETER.fullmatch(os.path.basename(command[0])))
+
+
+def parse_python(command: Sequence[str]) -> PythonCommand | None:
+    """The parts of `python [options] script|-m module ...`; None for any other command."""
+    if not is_python(command):
+        return None
+    index = 1
+    while index < len(command):
+        word = command[index]
+        if word == "-m" and index + 1 < len(command):
+            return PythonCommand(list(command[:index]), True, command[index + 1])
+        if not word.startswith("-"):
+            return PythonCommand(list(command[:index]), False, word)
+        if word in ("-W", "-X"):
+            index += 1
+        elif not _SWITCHES.fullmatch(word):
+            return None
+        index += 1
+    return None
+
+
+def default_python(env: Mapping[str, str]) -> str:
+    """The job's Python is the one on its PATH, where some systems have only `python3`."""
+    return "python" if shutil.which("python", path=env.get("PATH")) else "python3"
+
+
+def with_default_python(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    return [default_python(env) if command[0] == "python" else command[0], *command[1:]]

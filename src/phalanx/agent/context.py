@@ -1,0 +1,55 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from phalanx.agent.children import Children
+from phalanx.agent.environment import Placement
+from phalanx.agent.output import Output
+from phalanx.record.folder import Attempt, Launch
+from phalanx.record.job import Job
+from phalanx.record.outcome import Cause, Kind
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all parts of one agent share."""
+
+    launch: Launch
+    job: Job
+    placement: Placement
+    host: str
+    token: str
+    scratch: Path
+    """A private folder on this node, for pipes and sockets."""
+    children: Children
+
+    @property
+    def node(self) -> int:
+        return self.placement.node
+
+    @property
+    def work_dir(self) -> Path:
+        return self.launch.run.work_dir
+
+    @property
+    def socket_path(self) -> Path:
+        return self.scratch / "agent"
+
+    def output(self, attempt: Attempt, source: str, index: int) -> Output:
+        return Output(self.scratch / f"{attempt.number}-{source}-{index}", attempt.log_file(source, index))
+
+    def fault(self, kind: Kind, what: str, exit_code: int = 1, detail: str = "") -> "NodeFault":
+        message = f"node {self.node} ({self.host}): {what}"
+        return NodeFault(Cause(kind, message, exit_code, node=self.node, host=self.host, detail=detail))
+
+
+class NodeFault(Exception):
+    """Something on this node, other than a rank, keeps the attempt from going on."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause.message)
+        self.cause = cause
+
+
+def shell_code(exit_code: int) -> int:
+    """An exit code as a shell gives it: 128+N for signal N."""
+    return 128 - exit_code if exit_code < 0 else exit_code

@@ -1,0 +1,113 @@
+"""The variables that set-up commands, launchers and ranks see."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from phalanx.record.folder import Launch
+from phalanx.record.job import Job
+
+Env = dict[str, str]
+
+PER_RANK = frozenset(
+    {
+        "RANK",
+        "LOCAL_RANK",
+        "ROLE_RANK",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "TORCHELASTIC_RESTART_COUNT",
+        "TORCHELASTIC_USE_AGENT_STORE",
+        "PHALANX_ATTEMPT",
+    }
+)
+"""Variables that differ between ranks or attempts, and so are not known when torch is preloaded."""
+
+RESERVED = PER_RANK | {
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "ROLE_NAME",
+    "ROLE_WORLD_SIZE",
+    "NNODES",
+    "NODE_RANK",
+    "NPROC_PER_NODE",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_MAX_RESTARTS",
+    "TORCHELASTIC_ERROR_FILE",
+    "PHALANX_AGENT",
+    "PHALANX_SLOT",
+    "PHALANX_PROBED",
+}
+"""Variables that Phalanx sets. A value left by the platform or an outer launcher would mislead torch."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a backend tells an agent about its node."""
+
+    node: int
+    nodes_on_host: int = 1
+    loopback: bool = False
+
+
+def for_node(inherited: Mapping[str, str], launch: Launch, job: Job, placement: Placement, cores: int) -> Env:
+    """The environment of the set-up command, on which all others build."""
+    env = {**inherited, **job.env}
+    if job.cpu:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    ranks_on_host = job.procs_per_node * placement.nodes_on_host
+    env.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks_on_host)))
+    env.setdefault("PYTHONUNBUFFERED", "1")
+    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    return _with_identity(env, launch, job, placement.node)
+
+
+def for_command(after_setup: Env, launch: Launch, job: Job, node: int, interface: str | None) -> Env:
+    """What all ranks of a node share, in every attempt."""
+    env = _with_identity(after_setup, launch, job, node)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(launch.runtime_dir), env.get("PYTHONPATH")]))
+    if job.source_dir:
+        env["PHALANX_SOURCE_DIR"] = job.source_dir
+    if interface and not env.get("GLOO_SOCKET_IFNAME"):
+        env["GLOO_SOCKET_IFNAME"] = interface
+    if job.launcher == "torch":
+        env |= {
+            "WORLD_SIZE": str(job.world_size),
+            "LOCAL_WORLD_SIZE": str(job.procs_per_node),
+            "GROUP_RANK": str(node),
+            "GROUP_WORLD_SIZE": str(job.nodes),
+            "ROLE_NAME": "default",
+            "ROLE_WORLD_SIZE": str(job.world_size),
+            "TORCHELASTIC_RUN_ID": launch.run.id,
+            "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
+        }
+    else:
+        env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(int(job.grace) + 1))
+    return env
+
+
+def for_attempt(attempt: int, address: str, port: int) -> Env:
+    return {"PHALANX_ATTEMPT": str(attempt), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+
+
+def for_rank(job: Job, rank: int, restarts: int, store_hosted: bool) -> Env:
+    return {
+        "RANK": str(rank),
+        "ROLE_RANK": str(rank),
+        "LOCAL_RANK": str(rank % job.procs_per_node),
+        "TORCHELASTIC_RESTART_COUNT": str(restarts),
+        "TORCHELASTIC_USE_AGENT_STORE": str(store_hosted),
+    }
+
+
+def _with_identity(env: Env, launch: Launch, job: Job, node: int) -> Env:
+    return {name: value for name, value in env.items() if name not in RESERVED} | {
+        "NNODES": str(job.nodes),
+        "NODE_RANK": str(node),
+        "NPROC_PER_NODE": str(job.procs_per_node),
+        "PHALANX_RUN_ID": launch.run.id,
+        "PHALANX_RUN_DIR": str(launch.run.path),
+        "PWD": str(launch.run.work_dir),
+    }

@@ -1,0 +1,22 @@
+"""What every Python process of a job does before its script starts."""
+
+import os
+import sys
+
+from phalanx.agent.inside import imports, loaders, probe
+
+
+def enter() -> None:
+    finder = imports.Finder.install()
+    finder.after_import("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter", loaders.shield)
+    finder.after_import("torch.distributed.distributed_c10d", "_update_default_pg", probe.watch_groups)
+    if request := os.environ.pop("PHALANX_WARM", None):
+        from phalanx.agent.inside import warm_parent
+
+        try:
+            warm_parent.serve(request)
+        except BaseException:
+            # Python would go on to run the script in this process, which is no rank.
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+    probe.start_if_rank()

@@ -1,0 +1,60 @@
+"""An import hook with two uses: keeping code frozen, and noticing when parts of torch have loaded."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
+from types import ModuleType
+
+
+class Finder:
+    def __init__(self, source_dir: str | None, work_dir: str) -> None:
+        self._source_dir = source_dir
+        self._work_dir = work_dir
+        self._awaited: list[tuple[str, str, Callable[[ModuleType], None]]] = []
+
+    @classmethod
+    def install(cls) -> "Finder":
+        work_dir = os.path.join(os.environ.get("PHALANX_RUN_DIR", ""), "work")
+        finder = cls(os.environ.get("PHALANX_SOURCE_DIR"), work_dir)
+        sys.meta_path.insert(0, finder)
+        return finder
+
+    def after_import(self, module: str, attribute: str, callback: Callable[[ModuleType], None]) -> None:
+        """Call back once `module` has `attribute`. Checked at later imports, of which torch makes hundreds."""
+        self._awaited.append((module, attribute, callback))
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        for awaited in self._awaited[:]:
+            module, attribute, callback = awaited
+            if hasattr(sys.modules.get(module), attribute) and awaited in self._awaited:
+                self._awaited.remove(awaited)
+                callback(sys.modules[module])
+        if path is not None or self._source_dir is None or self not in sys.meta_path:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, None, target)):
+                return self._frozen(spec)
+        return None
+
+    def _frozen(self, spec: ModuleSpec) -> ModuleSpec:
+        """Send an editable install, or a PYTHONPATH entry in the user's folder, to the run's copy."""
+        folders = list(spec.submodule_search_locations or ())
+        copies = [copy for folder in folders if (copy := self._copy_of(folder))]
+        if spec.origin and (origin := self._copy_of(spec.origin)):
+            spec = spec_from_file_location(spec.name, origin) or spec
+        if copies:
+            # Built extensions are usually ignored by git, so they are found only in the original.
+            spec.submodule_search_locations = copies + folders
+        return spec
+
+    def _copy_of(self, path: str) -> str | None:
+        if not os.path.isabs(path):
+            return None
+        real = os.path.realpath(path)
+        prefix = f"{self._source_dir}{os.sep}"
+        copy = os.path.join(self._work_dir, real[len(prefix) :])
+        return copy if real.startswith(prefix) and os.path.exists(copy) else None

@@ -1,0 +1,184 @@
+"""A rank's line to its agent: progress, the groups it forms, its stack, and the exception that ends it.
+
+Nothing here runs in the training loop. A thread wakes twice a second and reads counters that torch keeps.
+"""
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from types import ModuleType, TracebackType
+from typing import Any
+
+from phalanx.agent.channel import Channel
+
+STACK_SIGNAL = signal.SIGURG
+"""Asks for a stack when C code holds the interpreter. A process without the probe ignores it."""
+
+_INTERVAL = 0.5
+_probe: "_Probe | None" = None
+
+
+def start_if_rank() -> None:
+    """Start in a rank or launcher, but not in the helpers that it starts, which inherit its variables."""
+    identity = ":".join(os.environ.get(name, "") for name in ("RANK", "MASTER_PORT", "TORCHELASTIC_RUN_ID"))
+    if "PHALANX_SLOT" in os.environ and os.environ.get("PHALANX_PROBED") != identity:
+        os.environ["PHALANX_PROBED"] = identity
+        _start()
+
+
+def watch_groups(c10d: ModuleType) -> None:
+    update = c10d._update_default_pg
+
+    def update_and_tell(group: Any) -> None:
+        # A helper that forms a group is a trainer after all, started by a launcher inside ours.
+        if probe := _start():
+            probe.group_changing(c10d, group)
+        update(group)
+
+    vars(c10d)["_update_default_pg"] = update_and_tell
+
+
+def stack_file(agent_socket: str, pid: int) -> str:
+    return os.path.join(os.path.dirname(agent_socket), f"stack-{pid}")
+
+
+def _start() -> "_Probe | None":
+    global _probe
+    if _probe is None and "PHALANX_SLOT" in os.environ:
+        with contextlib.suppress(OSError, KeyError):
+            _probe = _Probe(os.environ["PHALANX_AGENT"])
+    return _probe
+
+
+class _Probe:
+    def __init__(self, agent_socket: str) -> None:
+        self._channel = Channel(socket.socket(socket.AF_UNIX))
+        self._channel.socket.connect(agent_socket)
+        self._main_thread = _thread.get_ident()
+        self._busy = _thread.allocate_lock()
+        self._active = True
+        self._c10d: ModuleType | None = None
+        self._told: dict[str, int] = {}
+        self._channel.send("hello", pid=os.getpid(), slot=os.environ["PHALANX_SLOT"], rank=os.environ.get("RANK"))
+
+        dump = os.open(stack_file(agent_socket, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(STACK_SIGNAL, dump, all_threads=True)
+        with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+            faulthandler.enable(all_threads=False)
+
+        # Python writes here each signal that it handles, whoever installed the handler.
+        self._signals, self._signals_in = os.pipe()
+        for end in (self._signals, self._signals_in):
+            os.set_blocking(end, False)
+        with contextlib.suppress(ValueError):
+            if (taken := signal.set_wakeup_fd(self._signals_in, warn_on_full_buffer=False)) != -1:
+                signal.set_wakeup_fd(taken)
+
+        sys.excepthook = self._reporting(sys.excepthook)
+        atexit.register(self._finish)
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+        # A bare thread stays out of `threading.enumerate()`, and with this mask it takes no signal.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        _thread.start_new_thread(self._serve, ())
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def group_changing(self, c10d: ModuleType, group: Any) -> None:
+        with self._busy:
+            self._tell_news()
+            self._c10d = c10d if group is not None else None
+            if group is not None:
+                self._channel.send("group", size=group.size())
+
+    def _serve(self) -> None:
+        poller = select.poll()
+        poller.register(self._channel.socket, select.POLLIN)
+        poller.register(self._signals, select.POLLIN)
+        while self._channel.open:
+            poller.poll(_INTERVAL * 1000)
+            with self._busy:
+                if not self._active:
+                    return
+                asked = self._channel.receive()
+                self._tell_news()
+                if asked:
+                    self._channel.send("stack", **self._stack())
+
+    def _tell_news(self) -> None:
+        with contextlib.suppress(OSError):
+            if signal.SIGTERM in os.read(self._signals, 4096):
+                self._channel.send("terminated")
+        counts = {**self._told, **self._collectives()}
+        if reports := getattr(sys.modules.get("phalanx.train.reports"), "count", 0):
+            counts["reports"] = reports
+        if counts != self._told:
+            self._told = counts
+            self._channel.send("counts", counts=counts)
+
+    def _collectives(self) -> dict[str, int]:
+        if self._c10d is None:
+            return {}
+        counts = []
+        for group in list(self._c10d._world.pg_map):
+            # Not every backend counts, and a group may be going away.
+            with contextlib.suppress(Exception):
+                counts.append(group._get_sequence_number_for_group())
+        return {"collectives": sum(counts), "world_collectives": counts[0]} if counts else {}
+
+    def _stack(self) -> dict[str, Any]:
+        frames = []
+        frame = sys._current_frames().get(self._main_thread)
+        while frame:
+            frames.append([frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name])
+            frame = frame.f_back
+        handling: Any = sys._current_exceptions().get(self._main_thread)
+        if isinstance(handling, tuple):  # Before Python 3.12.
+            handling = handling[1]
+        error = handling or getattr(sys, "last_value", None)
+        return {"frames": frames[:60][::-1], "exception": _describe(error) if error else None}
+
+    def _reporting(self, hook: Callable[..., Any]) -> Callable[..., None]:
+        def print_and_report(kind: type, error: BaseException, trace: TracebackType | None) -> None:
+            hook(kind, error, trace)
+            # Libraries call the hook just to print an error. Only the interpreter sets `last_value` first.
+            if self._active and error is getattr(sys, "last_value", None):
+                with self._busy:
+                    self._tell_news()
+                    self._channel.send("raised", exception=_describe(error))
+
+        return print_and_report
+
+    def _finish(self) -> None:
+        # From here on the thread must not enter torch, which aborts if the interpreter ends under it.
+        if self._active:
+            with self._busy:
+                self._active = False
+                self._tell_news()
+
+    def _leave_to_parent(self) -> None:
+        global _probe
+        if self._active:
+            self._active, _probe = False, None
+            self._channel.socket.close()
+            faulthandler.unregister(STACK_SIGNAL)
+            if (taken := signal.set_wakeup_fd(-1)) != self._signals_in:
+                signal.set_wakeup_fd(taken)
+
+
+def _describe(error: BaseException) -> dict[str, str]:
+    import traceback
+
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if "-packages/" not in frame.filename] or frames
+    summary = next(line for line in traceback.format_exception_only(error) if not line.startswith(" "))
+    return {
+        "summary": summary.strip()[:2000],
+        "place": f"{type(error).__name__} at {own[-1].filename}:{own[-1].lineno}" if own else "",
+        "traceback": "".join(traceback.format_exception(error))[-20000:],
+    }

@@ -1,0 +1,264 @@
+"""Node 0's extra job: claim attempts, connect the supervisor to the nodes, and record what it decides."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from phalanx.agent import network, retries, stacks, workdir
+from phalanx.agent.context import Context
+from phalanx.agent.supervisor import Phase, Standing, Supervisor
+from phalanx.agent.wire import HANDSHAKE_TIMEOUT, Wire, WireError
+from phalanx.record.files import Json, create_json, read_json, write_json
+from phalanx.record.folder import Attempt
+from phalanx.record.outcome import EXIT_PREEMPTED, EXIT_TIMED_OUT, Cause, Kind, Outcome, State
+from phalanx.record.words import duration
+
+_TICK = 0.1
+_LONGEST_TICK = 1.0
+_SPARE_HANDSHAKES = 64
+
+
+class Deposed(Exception):
+    """Another leader has taken over, so this one must record nothing more."""
+
+
+@dataclass
+class _Peer:
+    wire: Wire
+    hello: Json
+    last_heard: float
+    leaving: bool = False
+
+
+class Leader:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._launch = context.launch
+        self._job = context.job
+        self._peers: dict[int, _Peer] = {}
+        self._strangers: dict[Wire, None] = {}
+        self._attempt: Attempt | None = None
+        self._supervisor: Supervisor | None = None
+        self._ended = asyncio.Event()
+        self._answering: set[Path] = set()
+        self._markers: list[Path] = []
+        self._clock = 0.0
+        """Seconds that this process was awake for, so that its own pause is not held against the nodes."""
+        self._leaving = False
+        self._abandoned_because: str | None = None
+
+    def leave(self, what: str, for_good: bool) -> None:
+        """Start no further attempt. Unless it is `for_good`, a replacement will."""
+        self._leaving = True
+        if for_good:
+            self._abandoned_because = what
+
+    async def run(self) -> None:
+        listener = network.bind(self._context.placement.loopback)
+        server = await asyncio.start_server(self._admit, sock=listener, backlog=1024)
+        try:
+            await self._lead(listener.getsockname()[1])
+        except OSError as error:
+            kind = Kind.DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else Kind.CHECK_FAILED
+            cause = self._context.fault(kind, f"could not write the run folder: {error}").cause
+            self._launch.conclude(Outcome(State.FAILED, time.time(), cause))
+        finally:
+            server.close()
+            over = self._launch.result() is not None
+            for node, peer in self._peers.items():
+                if over or node == 0:
+                    peer.wire.send({"type": "bye"})
+                peer.wire.close()
+
+    async def _lead(self, port: int) -> None:
+        attempts = self._launch.attempts()
+        outcomes = [attempt.outcome() or self._close_orphaned(attempt) for attempt in attempts]
+        spent = sum(o.ended - a.claim()["time"] for a, o in zip(attempts, outcomes, strict=True))
+        deadline = self._job.time and self._clock + self._job.time - spent
+        await asyncio.to_thread(workdir.unpack, self._launch, self._job)
+        while not (result := self._result(outcomes, deadline)):
+            if self._leaving:
+                return
+            outcomes.append(await self._run_attempt(port, outcomes, deadline))
+        self._launch.conclude(result)
+
+    def _result(self, outcomes: list[Outcome], deadline: float | None) -> Outcome | None:
+        if result := self._launch.result() or retries.final_result(self._job, outcomes):
+            return result
+        if self._launch.cancel_file.exists():
+            return Outcome(State.CANCELLED, time.time())
+        if self._abandoned_because:
+            return Outcome(State.FAILED, time.time(), Cause(Kind.PREEMPTED, self._abandoned_because, EXIT_PREEMPTED))
+        if deadline is not None and self._clock >= deadline:
+            message = f"the time limit of {duration(self._job.time or 0)} was reached"
+            return Outcome(State.FAILED, time.time(), Cause(Kind.TIME_LIMIT, message, EXIT_TIMED_OUT))
+        return None
+
+    def _close_orphaned(self, attempt: Attempt) -> Outcome:
+        host = attempt.claim()["host"]
+        cause = Cause(Kind.NODE_LOST, f"node 0 ({host}) was lost: its agent died or fell silent", node=0, host=host)
+        self._launch.create_even_if_full(attempt.outcome_file, Outcome(State.FAILED, time.time(), cause).to_json())
+        return attempt.outcome() or Outcome(State.FAILED, time.time(), cause)
+
+    async def _run_attempt(self, port: int, earlier: list[Outcome], deadline: float | None) -> Outcome:
+        run = self._launch.run
+        attempt = self._claim(port)
+        markers = [folder / f".phalanx-shared-{attempt.number}" for folder in (run.work_dir, run.checkpoint_dir)]
+        markers = markers if self._job.nodes > 1 else []
+        for marker in markers:
+            marker.parent.mkdir(exist_ok=True)
+            marker.touch()
+        standing = Standing(
+            restarts=attempt.number - 1,
+            may_restart=retries.may_restart(self._job, earlier),
+            time_left=None if deadline is None else deadline - self._clock,
+            markers=list(map(str, markers)),
+        )
+        self._markers = markers
+        self._attempt, self._ended = attempt, asyncio.Event()
+        self._supervisor = supervisor = Supervisor(self._job, standing, self, self._clock)
+        for node, peer in list(self._peers.items()):
+            if peer.leaving and node != 0:
+                self._peers.pop(node).wire.send({"type": "bye"})
+            else:
+                supervisor.joined(node, peer.hello)
+        while supervisor.phase is not Phase.ENDED:
+            before = time.monotonic()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), _TICK)
+            self._clock += min(_LONGEST_TICK, time.monotonic() - before)
+            self._tick(attempt, supervisor)
+        self._remove_markers()
+        outcome = supervisor.outcome(time.time())
+        if outcome.cause and outcome.cause.place and earlier:
+            since = attempt.claim_file.stat().st_mtime  # The file system's clock, not this node's.
+            saved = retries.saved_work_since([run.checkpoint_dir, run.work_dir], since)
+            outcome = replace(outcome, reached={**outcome.reached, "saved": saved})
+        if not self._launch.create_even_if_full(attempt.outcome_file, outcome.to_json()):
+            raise Deposed
+        return outcome
+
+    def _claim(self, port: int) -> Attempt:
+        run = self._launch.run
+        claimed = self._attempt or next(reversed(run.attempts()), None)
+        attempt = run.attempt(claimed.number + 1 if claimed else 1)
+        attempt.path.mkdir(parents=True, exist_ok=True)
+        claim = {
+            "launch": self._launch.number,
+            "time": time.time(),
+            "host": self._context.host,
+            "pid": os.getpid(),
+            "port": port,
+            "addresses": [network.LOOPBACK] if self._context.placement.loopback else network.outward_addresses(),
+        }
+        if not create_json(attempt.claim_file, claim):
+            raise Deposed
+        return attempt
+
+    def _tick(self, attempt: Attempt, supervisor: Supervisor) -> None:
+        if attempt.outcome_file.exists():
+            raise Deposed
+        for node, peer in list(self._peers.items()):
+            peer.wire.send({"type": "beat"})
+            if self._clock - peer.last_heard > self._job.heartbeat_timeout:
+                self._drop(node, peer, f"its agent was silent for {duration(self._job.heartbeat_timeout)}")
+        requests = os.listdir(self._launch.path)
+        if self._launch.cancel_file.name in requests:
+            supervisor.cancel(at_once=self._launch.kill_file.name in requests)
+        if self._launch.stack_requests.name in requests:
+            for request in set(self._launch.stack_requests.glob("*.request")) - self._answering:
+                self._answer_with_stacks(supervisor, request)
+        supervisor.advance(self._clock)
+
+    def _answer_with_stacks(self, supervisor: Supervisor, request: Path) -> None:
+        def answer(seen: list[Json], silent: list[int]) -> None:
+            with contextlib.suppress(OSError):
+                write_json(
+                    request.with_suffix(".json"),
+                    {"stacks": seen, "text": stacks.render(seen), "silent": silent},
+                )
+
+        self._answering.add(request)
+        supervisor.request_stacks(answer)
+
+    def _remove_markers(self) -> None:
+        while self._markers:
+            self._markers.pop().unlink(missing_ok=True)
+
+    # Connections
+
+    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        wire = Wire(reader, writer)
+        try:
+            hello = await self._handshake(wire)
+            node = hello["node"]
+            # A replacement keeps knocking until the agent it replaces is known to be gone.
+            if node not in self._peers:
+                await self._listen(node, _Peer(wire, hello, self._clock))
+        except (WireError, asyncio.TimeoutError, asyncio.CancelledError):
+            pass
+        finally:
+            wire.close()
+
+    async def _handshake(self, wire: Wire) -> Json:
+        self._strangers[wire] = None
+        if len(self._strangers) > self._job.nodes + _SPARE_HANDSHAKES:
+            oldest = next(iter(self._strangers))
+            del self._strangers[oldest]
+            oldest.abort()
+        try:
+            await wire.authenticate(self._context.token, as_leader=True)
+            hello = await asyncio.wait_for(wire.receive(), HANDSHAKE_TIMEOUT)
+        finally:
+            self._strangers.pop(wire, None)
+        if hello.get("node") not in range(self._job.nodes):
+            raise WireError("no such node")
+        return hello
+
+    async def _listen(self, node: int, peer: _Peer) -> None:
+        self._peers[node] = peer
+        if self._supervisor:
+            self._supervisor.joined(node, peer.hello)
+        try:
+            while True:
+                message = await peer.wire.receive()
+                peer.last_heard = self._clock
+                peer.leaving |= message["type"] == "preempted" and "for_good" in message
+                if self._supervisor and self._attempt and message["attempt"] == self._attempt.number:
+                    self._supervisor.heard(node, message)
+                    self._wake_if_ended()
+        finally:
+            self._drop(node, peer, "its agent died or closed the connection")
+
+    def _drop(self, node: int, peer: _Peer, how: str) -> None:
+        if self._peers.get(node) is peer:
+            del self._peers[node]
+            peer.wire.abort()
+            if self._supervisor:
+                self._supervisor.lost(node, how)
+                self._wake_if_ended()
+
+    def _wake_if_ended(self) -> None:
+        if self._supervisor and self._supervisor.phase is Phase.ENDED:
+            self._ended.set()
+
+    # The supervisor's effects
+
+    def send(self, node: int, order: str, **details: Any) -> None:
+        if order == "start":
+            self._remove_markers()
+        if (peer := self._peers.get(node)) and self._attempt:
+            peer.wire.send({"type": order, "attempt": self._attempt.number, **details})
+
+    def event(self, event: str, **details: Any) -> None:
+        if self._attempt:
+            self._attempt.add_event(event, **details)
+
+    def why_absent(self, node: int) -> str | None:
+        complaint = self._attempt and read_json(self._attempt.unreachable_file(node))
+        return f"on {complaint['host']}, {complaint['problem']}" if complaint else None

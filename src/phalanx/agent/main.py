@@ -1,0 +1,85 @@
+"""An agent's life. A backend starts one on each node: `python RUNTIME_DIR --node INDEX`."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from phalanx.agent import EXIT_REPLACE_ME, short_temp_dir
+from phalanx.agent.children import Children
+from phalanx.agent.context import Context, NodeFault
+from phalanx.agent.environment import Placement
+from phalanx.agent.leader import Deposed, Leader
+from phalanx.agent.node import BEAT_INTERVAL, Node
+from phalanx.record.files import write_json
+from phalanx.record.folder import Launch
+
+
+def main(launch_dir: Path) -> int:
+    parser = argparse.ArgumentParser(prog="phalanx agent")
+    parser.add_argument("--node", type=int, required=True)
+    parser.add_argument("--nodes-on-host", type=int, default=1, help="how many agents share this host's cores")
+    parser.add_argument("--loopback", action="store_true", help="all nodes are on this host")
+    parser.add_argument("--scratch", help="where to make the agent's temporary folder")
+    parser.add_argument("--lifeline", type=int, help="a pipe to the backend: beats go out, and its end ends the run")
+    args = parser.parse_args()
+    launch = Launch.at(launch_dir)
+    with tempfile.TemporaryDirectory(prefix="phalanx-", dir=args.scratch or short_temp_dir()) as scratch:
+        try:
+            asyncio.run(
+                _run(
+                    launch,
+                    Placement(args.node, args.nodes_on_host, args.loopback),
+                    Path(scratch),
+                    args.lifeline,
+                )
+            )
+        except NodeFault as fault:
+            print(f"phalanx: {fault}", file=sys.stderr)
+            return 1
+        except Deposed:
+            print("phalanx: another agent has taken over as node 0", file=sys.stderr)
+            return 1
+    return 0 if launch.result() else EXIT_REPLACE_ME
+
+
+async def _run(launch: Launch, placement: Placement, scratch: Path, lifeline: int | None) -> None:
+    token = launch.run.token_file.read_text()
+    context = Context(launch, launch.job(), placement, socket.gethostname(), token, scratch, Children())
+    node = Node(context)
+    leader = Leader(context) if placement.node == 0 else None
+    with contextlib.suppress(OSError):
+        write_json(launch.node_file(placement.node), {"host": context.host, "socket": str(context.socket_path)})
+
+    def leave(what: str, for_good: bool = False) -> None:
+        node.leave(what, for_good)
+        if leader:
+            leader.leave(what, for_good)
+
+    async def lead(leader: Leader) -> None:
+        await leader.run()
+        node.dismissed = True
+
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, leave, f"its agent received {number.name}")
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    async def hold_lifeline(fd: int) -> None:
+        os.set_blocking(fd, False)
+        with contextlib.suppress(ConnectionError):
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    os.write(fd, b".")
+                await asyncio.sleep(BEAT_INTERVAL)
+        leave("the process that kept this run on this machine was ended", for_good=True)
+
+    holding = asyncio.create_task(hold_lifeline(lifeline)) if lifeline else None
+    await asyncio.gather(node.run(), *([lead(leader)] if leader else []))
+    if holding:
+        holding.cancel()

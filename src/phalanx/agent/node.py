@@ -1,0 +1,214 @@
+"""A node's part in a run: join the leader, carry out its orders, and find the next leader if it is lost."""
+
+import asyncio
+import contextlib
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Coroutine
+from dataclasses import asdict
+from typing import Any
+
+from phalanx.agent import checks, environment, network, processes, rendezvous, resources
+from phalanx.agent.children import Child
+from phalanx.agent.context import Context, NodeFault
+from phalanx.agent.crew import Crew
+from phalanx.agent.probes import Probe, Probes
+from phalanx.agent.readiness import Readiness
+from phalanx.agent.wire import Wire, WireError
+from phalanx.record.files import Json, append_json
+from phalanx.record.folder import Attempt
+
+BEAT_INTERVAL = 0.25
+_USAGE_INTERVALS = (1.0, 10.0)
+_GRACE_WITHOUT_LEADER = 0.3
+
+
+class Node:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._ready = Readiness(context)
+        self._probes = Probes(context.socket_path, self._heard)
+        self._wire: Wire | None = None
+        self._attempt: Attempt | None = None
+        self._attempt_env: environment.Env = {}
+        self._crew: Crew | None = None
+        self._work: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._background: set[asyncio.Task[None]] = set()
+        self._reserved_port: socket.socket | None = None
+        self._store: asyncio.Task[Child] | None = None
+        self._silent_beats = 0
+        self._leave_notice: Json | None = None
+        self.dismissed = False
+        """Once true, this node looks for no new leader."""
+        self._crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        """Returns when the run is over, or when this node was told to leave and its ranks have stopped."""
+        self._spawn(self._beat())
+        self._spawn(self._record_usage())
+        serving = asyncio.create_task(self._serve())
+        try:
+            for done in (await asyncio.wait([serving, self._crashed], return_when=asyncio.FIRST_COMPLETED))[0]:
+                done.result()
+        finally:
+            serving.cancel()
+            self._ready.close()
+            await asyncio.to_thread(processes.sweep, 1.0)
+            for output in self._ready.outputs:
+                output.close()
+
+    def leave(self, what: str, for_good: bool = False) -> None:
+        """This node is going away. With `for_good`, nothing will replace it."""
+        # Node 0 stays until its own leader has wound the attempt up.
+        self.dismissed |= self._context.node != 0
+        if self._leave_notice is None or for_good:
+            self._leave_notice = {"what": what, "for_good": for_good}
+            self._tell("preempted", **self._leave_notice)
+
+    async def _serve(self) -> None:
+        while wire := await rendezvous.join(self._context, give_up=lambda: self.dismissed):
+            self._wire, self._silent_beats = wire, 0
+            try:
+                while (order := await wire.receive())["type"] != "bye":
+                    self._silent_beats = 0
+                    self._obey(order)
+                return
+            except WireError:
+                # Ranks that were already given time to save keep it.
+                if self._stopping is None:
+                    self._stop(self._context.job.grace if self._leave_notice else _GRACE_WITHOUT_LEADER)
+                if self._stopping:
+                    await self._stopping
+            finally:
+                self._wire = None
+                wire.close()
+
+    def _obey(self, order: Json) -> None:
+        if order["type"] == "enlist":
+            self._attempt = self._context.launch.run.attempt(order["attempt"])
+            self._crew = Crew(self._context, self._attempt, self._ready, self._probes, self._tell)
+            self._stopping = None
+            if self._leave_notice:
+                self._tell("preempted", **self._leave_notice)
+        elif order["type"] == "set_up":
+            self._work = self._spawn(self._set_up(order["markers"]))
+        elif order["type"] == "warm_up":
+            self._work = self._spawn(self._warm_up(order["address"]))
+        elif order["type"] == "start" and self._attempt and self._crew:
+            self._attempt_env = environment.for_attempt(self._attempt.number, order["address"], order["port"])
+            self._work = self._spawn(self._crew.start(self._attempt_env, order["restarts"], order["store_hosted"]))
+        elif order["type"] == "stacks":
+            self._spawn(self._send_stacks(order["survey"]))
+        elif order["type"] == "stop":
+            self._stop(order["grace"])
+
+    async def _set_up(self, markers: list[str]) -> None:
+        assert self._attempt
+        await checks.storage_is_shared(self._context, markers)
+        await self._ready.set_up(self._attempt)
+        self._tell("set_up")
+
+    async def _warm_up(self, own_address: str) -> None:
+        assert self._attempt
+        # gloo would advertise whatever the host name resolves to, which is often loopback.
+        interface = network.interfaces().get(own_address)
+        await self._ready.warm_up(self._attempt, interface, lambda text: self._tell("notice", text=text))
+        port = None
+        if self._context.node == 0:
+            self._reserved_port = network.bind(self._context.placement.loopback)
+            port = self._reserved_port.getsockname()[1]
+            if self._ready.warm and self._ready.can_host_store:
+                # Shielded, so that a store is known even if the attempt ends while it is being forked.
+                self._store = asyncio.create_task(self._ready.warm.host_store(port))
+                await asyncio.shield(self._store)
+        self._tell("ready", versions=self._ready.python, port=port, hosts_store=self._ready.can_host_store)
+
+    async def _send_stacks(self, survey: int) -> None:
+        self._tell("stacks", survey=survey, stacks=await self._crew.stacks() if self._crew else [])
+
+    def _stop(self, grace: float) -> None:
+        if self._crew:
+            self._crew.hurry(grace)
+            self._stopping = self._stopping or self._spawn(self._finish(self._crew))
+
+    async def _finish(self, crew: Crew) -> None:
+        if self._work:
+            # Ranks that are being forked must all be known before they can be stopped.
+            if not self._attempt_env:
+                self._work.cancel()
+            await asyncio.wait([self._work])
+        await crew.stop()
+        await self._end_store()
+        summary = await crew.clean_up()
+        self._crew, self._attempt_env = None, {}
+        self._tell("idle", **summary)
+
+    async def _end_store(self) -> None:
+        store, self._store = self._store, None
+        with contextlib.suppress(NodeFault):
+            if store and not (child := await store).exit_code.done():
+                processes.send([child.pid], signal.SIGKILL)
+        if self._reserved_port:
+            self._reserved_port.close()
+
+    def _heard(self, probe: Probe, message: Json) -> None:
+        if message["type"] == "environment":
+            probe.channel.send("environment", env=self._ready.env | self._attempt_env)
+        elif self._crew:
+            self._crew.heard(probe, message)
+
+    async def _beat(self) -> None:
+        while True:
+            # Silence is counted in beats, so that a pause of this process is not held against the leader.
+            self._silent_beats += 1
+            if self._wire and self._silent_beats * BEAT_INTERVAL > self._context.job.heartbeat_timeout:
+                self._wire.abort()
+            if self._ready.warm:
+                self._ready.warm.keep_awake()
+            steps, output = self._crew.activity() if self._crew else (0, 0)
+            output += sum(each.bytes_read for each in self._ready.outputs)
+            log_error = self._crew.flush_logs() if self._crew else None
+            self._tell("beat", steps=steps, output=output, log_error=log_error)
+            await asyncio.sleep(BEAT_INTERVAL)
+
+    async def _record_usage(self) -> None:
+        interval, longest = _USAGE_INTERVALS
+        then, cpu_then = time.monotonic(), 0.0
+        while True:
+            await asyncio.sleep(interval)
+            interval = min(longest, interval * 2)
+            cpu, memory = await asyncio.to_thread(resources.tree_usage)
+            now, env = time.monotonic(), self._ready.env
+            sample = {
+                "time": time.time(),
+                "cpu_cores": max(0, cpu - cpu_then) / (now - then),
+                "memory_bytes": memory,
+            }
+            then, cpu_then = now, cpu
+            gpus = []
+            if self._context.job.gpus_per_node and shutil.which(resources.GPU_QUERY[0], path=env.get("PATH")):
+                gpus = resources.gpu_usage(env, await checks.list_gpus(self._context, env))
+            if self._attempt:
+                with contextlib.suppress(OSError):
+                    append_json(self._attempt.usage_file(self._context.node), {**sample, "gpus": gpus})
+
+    def _tell(self, kind: str, **details: object) -> None:
+        if self._wire:
+            self._wire.send({"type": kind, "attempt": self._attempt and self._attempt.number, **details})
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._task_ended)
+        return task
+
+    def _task_ended(self, task: "asyncio.Task[None]") -> None:
+        self._background.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, NodeFault):
+            self._tell("fault", cause=asdict(error.cause))
+        elif error and not self._crashed.done():
+            self._crashed.set_exception(error)

@@ -1,0 +1,138 @@
+"""Finding, watching and ending processes, always by id. Linux has /proc; elsewhere `ps` stands in."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_UNKILLABLE_AFTER = 10.0
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    state: str
+    birth: str
+    """With the pid, this tells a process from a later one that got the same id."""
+    cpu_seconds: float = 0.0
+    resident_bytes: int = 0
+
+    @property
+    def stopped(self) -> bool:
+        return self.state in "Tt"
+
+
+def look_up(pid: int) -> Process | None:
+    """The process, or None if it has exited."""
+    if not _LINUX:
+        return next(_from_ps("-p", str(pid)), None)
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            stat = file.read().rpartition(b")")[2].decode().split()
+        # A zombie with threads left is still exiting, and still holds its memory and GPU.
+        if stat[0] in "ZX" and stat[17] in ("0", "1"):
+            return None
+    except (OSError, IndexError):
+        return None
+    cpu = sum(map(int, stat[11:15])) / os.sysconf("SC_CLK_TCK")
+    return Process(pid, int(stat[1]), stat[0], stat[19], cpu, int(stat[21]) * os.sysconf("SC_PAGE_SIZE"))
+
+
+def is_alive(pid: int, birth: str) -> bool:
+    process = look_up(pid)
+    return process is not None and process.birth == birth
+
+
+def ancestors(pid: int) -> Iterator[int]:
+    while (process := look_up(pid)) and process.parent > 1:
+        pid = process.parent
+        yield pid
+
+
+def descendants(root: int, spare_trees: Collection[int] = ()) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in _everything():
+        if process.pid not in spare_trees:
+            children.setdefault(process.parent, []).append(process)
+    found = children.pop(root, [])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return found
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def send_to_group(leader: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def sweep(patience: float, spare: Collection[int] = (), spare_trees: Collection[int] = ()) -> list[int]:
+    """End this process's descendants: TERM at once, KILL after `patience`. Returns any that survive."""
+    began = time.monotonic()
+    asked: set[int] = set()
+    empty_scans = 0
+    # One scan can miss a process whose parent exits while it is being read.
+    while empty_scans < 2:
+        left = {process.pid for process in descendants(os.getpid(), spare_trees)} - set(spare)
+        empty_scans = 0 if left else empty_scans + 1
+        waited = time.monotonic() - began
+        if waited > patience + _UNKILLABLE_AFTER:
+            return sorted(left)
+        if waited >= patience:
+            send(left, signal.SIGKILL)
+        else:
+            send(left - asked, signal.SIGTERM)
+            send(left - asked, signal.SIGCONT)
+            asked |= left
+        if left:
+            time.sleep(0.005 if waited < 0.2 else 0.05)
+    return []
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and exit code (negative for a signal) of each child that has ended."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def adopt_orphans() -> None:
+    """Keep descendants in this process's tree even when they detach, so that `sweep` finds them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> None:
+    if _LINUX:
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _everything() -> Iterator[Process]:
+    if not _LINUX:
+        return _from_ps("-A")
+    return filter(None, (look_up(int(name)) for name in os.listdir("/proc") if name.isdecimal()))
+
+
+def _from_ps(*selection: str) -> Iterator[Process]:
+    command = ["ps", *selection, "-o", "pid=,ppid=,state=,rss=,lstart="]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={"LC_ALL": "C", "TZ": "UTC"}) as ps:
+        rows = [row.split(None, 4) for row in ps.communicate()[0].splitlines()]
+    for pid, parent, state, resident, birth in rows:
+        if state[0] != "Z" and int(pid) != ps.pid:
+            yield Process(int(pid), int(parent), state[0], birth.strip(), 0.0, int(resident) * 1024)

@@ -1,0 +1,89 @@
+"""Making a node ready for ranks: set-up, checks and the warm parent. Done once, and kept across restarts."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable
+
+from phalanx.agent import checks, command, environment, processes, resources, setup
+from phalanx.agent.context import Context
+from phalanx.agent.environment import Env
+from phalanx.agent.output import Output
+from phalanx.agent.warm import Cold, WarmParent, modules_to_preload
+from phalanx.record.files import Json
+from phalanx.record.folder import Attempt
+
+_STORE_TAKES_A_SOCKET_SINCE = (2, 1)
+
+
+class Readiness:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.env: Env = environment.for_node(
+            os.environ, context.launch, context.job, context.placement, resources.usable_cores()
+        )
+        self.command: list[str] = []
+        self.python: Json = {}
+        self.warm: WarmParent | None = None
+        self.outputs: list[Output] = []
+        self.services: set[int] = set()
+        """Processes that the set-up command left running. They are the user's, and last until the run ends."""
+        self._modules: list[str] = []
+        self._setting_up: asyncio.Task[None] | None = None
+        self._warming: asyncio.Task[None] | None = None
+
+    @property
+    def can_host_store(self) -> bool:
+        version = tuple(map(int, re.findall(r"\d+", self.python.get("torch") or "")[:2]))
+        return self.warm is not None and "torch" in self._modules and version >= _STORE_TAKES_A_SOCKET_SINCE
+
+    async def set_up(self, attempt: Attempt) -> None:
+        # Shielded: an attempt that ends meanwhile must not cut a download short.
+        self._setting_up = self._setting_up or asyncio.create_task(self._set_up(attempt))
+        await asyncio.shield(self._setting_up)
+
+    async def warm_up(self, attempt: Attempt, interface: str | None, notice: Callable[[str], None]) -> None:
+        if self._warming is None or (self._warming.done() and self.warm and not self.warm.alive):
+            self._warming = asyncio.create_task(self._warm_up(attempt, interface, notice))
+        await asyncio.shield(self._warming)
+
+    def close(self) -> None:
+        for task in (self._setting_up, self._warming):
+            if task:
+                task.cancel()
+        if self.warm:
+            self.warm.kill()
+
+    async def _set_up(self, attempt: Attempt) -> None:
+        context = self._context
+        if context.job.setup:
+            output = self._output(attempt, "setup")
+            self.env = await setup.run(context, context.job.setup, self.env, output)
+            output.drain()
+            self.services = {process.pid for process in processes.descendants(os.getpid())}
+
+    async def _warm_up(self, attempt: Attempt, interface: str | None, notice: Callable[[str], None]) -> None:
+        context = self._context
+        try:
+            if not self.command:
+                await self._check(interface)
+                self._modules = modules_to_preload(context, self.command, self.python)
+            self.warm = WarmParent(context, self.command, self.env, self._modules, self._output(attempt, "node"))
+            await self.warm.wait_until_ready()
+        except Cold as cold:
+            self.warm = None
+            if str(cold):
+                notice(f"ranks start cold, which is slower: {cold}")
+
+    async def _check(self, interface: str | None) -> None:
+        context = self._context
+        await checks.node_is_fit(context, self.env)
+        self.env = environment.for_command(self.env, context.launch, context.job, context.node, interface)
+        self.command = command.with_default_python(context.job.command, self.env)
+        parsed = command.parse_python(self.command)
+        interpreter = parsed.interpreter if parsed else [command.default_python(self.env)]
+        self.python = await checks.ask_python(context, interpreter, self.env)
+
+    def _output(self, attempt: Attempt, source: str) -> Output:
+        self.outputs.append(self._context.output(attempt, source, self._context.node))
+        return self.outputs[-1]

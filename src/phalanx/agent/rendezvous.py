@@ -1,0 +1,74 @@
+"""Finding the leader. It publishes its addresses in the run folder, in its claim on the newest attempt."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable
+
+from phalanx.agent.context import Context
+from phalanx.agent.network import LOOPBACK
+from phalanx.agent.wire import HANDSHAKE_TIMEOUT, Wire, WireError
+from phalanx.record.files import write_json
+from phalanx.record.outcome import Kind
+from phalanx.record.words import duration
+
+_HEAD_START = 0.03
+_COMPLAIN_AFTER = 10.0
+
+
+async def join(context: Context, give_up: Callable[[], bool]) -> Wire | None:
+    """A connection to the leader; None if the run is over or `give_up` says so."""
+    launch, timeout = context.launch, context.job.join_timeout
+    began = time.monotonic()
+    problem = f"node 0 has published no address in {launch.run.path}; do all nodes share that folder?"
+    while (waited := time.monotonic() - began) < timeout:
+        if launch.result() or give_up():
+            return None
+        attempts = launch.run.attempts()
+        if attempts and (claim := attempts[-1].claim()).get("launch") == launch.number:
+            addresses = [LOOPBACK] if context.node == 0 else claim["addresses"]
+            wire = None
+            # Node 0 serves its own process's leader, never a predecessor that still lingers.
+            if context.node != 0 or claim["pid"] == os.getpid():
+                wire = await _first_to_answer(context, addresses, claim["port"], min(HANDSHAKE_TIMEOUT, timeout / 3))
+            if wire:
+                return wire
+            problem = f"it cannot reach node 0 on port {claim['port']} of {', '.join(addresses) or 'any address'}"
+            if time.monotonic() - began > min(_COMPLAIN_AFTER, timeout / 4):
+                with contextlib.suppress(OSError):
+                    write_json(
+                        attempts[-1].unreachable_file(context.node),
+                        {"host": context.host, "problem": problem},
+                    )
+        await asyncio.sleep(min(1.0, 0.01 + waited / 20))
+    raise context.fault(Kind.CHECK_FAILED, f"gave up joining after {duration(timeout)}: {problem}")
+
+
+async def _first_to_answer(context: Context, addresses: list[str], port: int, timeout: float) -> Wire | None:
+    """Try all addresses at once, since a dead route is silent. Earlier ones get a head start."""
+    chosen: list[Wire] = []
+
+    async def dial(index: int, address: str) -> None:
+        await asyncio.sleep(index * _HEAD_START)
+        wire = Wire(*await asyncio.open_connection(address, port))
+        try:
+            await wire.authenticate(context.token, as_leader=False)
+            if not chosen:
+                hello = {"node": context.node, "host": context.host, "pid": os.getpid()}
+                wire.send({**hello, "address": wire.local_address, "leader_address": address})
+                chosen.append(wire)
+        finally:
+            if wire not in chosen:
+                wire.close()
+
+    dials = [asyncio.create_task(dial(index, address)) for index, address in enumerate(addresses)]
+    for finished in asyncio.as_completed(dials, timeout=timeout):
+        with contextlib.suppress(OSError, WireError, asyncio.TimeoutError):
+            await finished
+        if chosen:
+            break
+    for task in dials:
+        task.cancel()
+    await asyncio.gather(*dials, return_exceptions=True)
+    return chosen[0] if chosen else None

@@ -1,0 +1,65 @@
+"""Laying the frozen code and the links into a run's work folder."""
+
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+from phalanx.record.folder import Launch
+from phalanx.record.job import Job
+
+
+def unpack(launch: Launch, job: Job) -> None:
+    """Do so once a launch: on a restart the folder holds the job's own files, which must stay."""
+    if launch.unpacked_marker.exists():
+        return
+    work_dir = launch.run.work_dir
+    previous: Path | None = None
+    for each in launch.run.launches():
+        if each.code_archive.exists():
+            if not each.unpacked_marker.exists():
+                _apply(each.code_archive, previous, work_dir)
+            previous = each.code_archive
+    for name, source in job.links.items():
+        link = work_dir / name
+        if link.is_symlink():
+            link.unlink()
+        elif link.exists():
+            link.rename(f"{link}.before-link-{launch.number}")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(source)
+    for each in launch.run.launches():
+        each.unpacked_marker.touch()
+
+
+def _apply(code: Path, previous: Path | None, work_dir: Path) -> None:
+    """Lay down only what the user changed, so that new code does not undo what the job has written since."""
+    before = {}
+    if previous:
+        with tarfile.open(previous) as archive:
+            before = {member.name: _version(member) for member in archive}
+    with tarfile.open(code) as archive:
+        for member in archive:
+            if before.pop(member.name, None) != _version(member) or member.isdir():
+                _extract(archive, member, work_dir)
+    for deleted in (work_dir / name for name in before if name.endswith(".py")):
+        if deleted.parent.resolve() == deleted.parent:
+            deleted.unlink(missing_ok=True)
+
+
+def _version(member: tarfile.TarInfo) -> tuple[object, ...]:
+    return member.type, member.size, member.mtime, member.mode, member.linkname
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, work_dir: Path) -> None:
+    path = work_dir / member.name
+    # Folders come before their content, so dropping a link here keeps new code from being written through it.
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    if member.isdir():
+        path.mkdir(exist_ok=True)
+    elif member.issym():
+        path.symlink_to(member.linkname)
+    elif content := archive.extractfile(member):
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, member.mode), "wb") as file:
+            shutil.copyfileobj(content, file)
