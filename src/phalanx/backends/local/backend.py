@@ -1,0 +1,128 @@
+import contextlib
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from phalanx.backends.base import Backend, Capacity, Plan, Presence, Sighting
+from phalanx.backends.local import gpus, handle
+from phalanx.errors import PhalanxError
+from phalanx.record.files import read_json
+from phalanx.record.folder import Launch, RunFolder
+from phalanx.record.job import Job
+from phalanx.record.words import counted
+
+if TYPE_CHECKING:
+    from phalanx.job.spec import JobSpec
+
+MOST_NODES = 512
+MOST_RANKS = 4096
+_HEARTBEAT_TIMEOUT = 15.0
+_SUBMISSION_TIME = 30.0
+_PYTHON = (sys.executable, "-I", "-S")
+_REHEARSE = "or add --cpu to rehearse without GPUs"
+
+
+class LocalBackend(Backend):
+    stops_with_client = True
+
+    def capacity(self) -> Capacity:
+        return Capacity(gpus_per_node=len(gpus.present()))
+
+    def plan(self, spec: "JobSpec", job: Job, launch: Launch, capacity: Capacity) -> Plan:
+        gpus_per_node = _share_of_gpus(spec, capacity.gpus_per_node)
+        # A rehearsal keeps the shape of the real job: one rank for each GPU that it would have.
+        procs_per_node = spec.procs_per_node or gpus_per_node or spec.gpus_per_node or 1
+        if spec.nodes > MOST_NODES or spec.nodes * procs_per_node > MOST_RANKS:
+            raise PhalanxError(
+                f"One machine takes at most {MOST_NODES} nodes and {MOST_RANKS} ranks. Lower --nodes or --procs-per-node."
+            )
+        job = replace(
+            job,
+            procs_per_node=procs_per_node,
+            gpus_per_node=gpus_per_node,
+            cpu=spec.cpu or spec.gpus_per_node == 0,
+            heartbeat_timeout=spec.heartbeat_timeout or _HEARTBEAT_TIMEOUT,
+        )
+        keeper = Path(__file__).with_name("keeper_main.py")
+        agents = [agent_command(launch, job, node) for node in range(job.nodes)]
+        return Plan(launch, job, [*_PYTHON, str(keeper), str(launch.path)], agents)
+
+    def submit(self, plan: Plan) -> None:
+        with plan.launch.agent_log.open("ab") as log:
+            keeper = subprocess.Popen(
+                plan.request,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        handle.record(plan.launch, keeper.pid)
+        threading.Thread(target=keeper.wait, daemon=True).start()
+
+    def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
+        return [_sight(launch) for launch in launches]
+
+    def reach(self, run: RunFolder) -> RunFolder:
+        return run
+
+    def post(self, launch: Launch, request: Path) -> None:
+        request.parent.mkdir(exist_ok=True)
+        request.touch()
+
+    def cancel(self, launch: Launch, at_once: bool) -> None:
+        for request in [launch.kill_file] * at_once + [launch.cancel_file]:
+            self.post(launch, request)
+
+    def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
+        return [*_PYTHON, str(launch.runtime_dir), "shell", str(node), *command]
+
+
+def agent_command(launch: Launch, job: Job, node: int) -> list[str]:
+    return [*_PYTHON, str(launch.runtime_dir), f"--node={node}", f"--nodes-on-host={job.nodes}", "--loopback"]
+
+
+def _share_of_gpus(spec: "JobSpec", present: int) -> int:
+    """GPUs for each node. Unless told, a job takes one for each rank, or else an equal share of all."""
+    asked, procs = spec.gpus_per_node, spec.procs_per_node
+    if asked and procs and asked < procs and not spec.cpu:
+        raise PhalanxError(
+            f"{procs} ranks a node cannot each have one of {counted(asked, 'GPU')}. "
+            f"Raise --gpus-per-node, lower --procs-per-node, {_REHEARSE}."
+        )
+    if spec.cpu or (asked is None and not present):
+        return 0
+    share = asked if asked is not None else procs or max(1, present // spec.nodes)
+    if share * spec.nodes > present:
+        raise PhalanxError(
+            f"The job needs {counted(share * spec.nodes, 'GPU')} ({share} on each of {counted(spec.nodes, 'node')}), "
+            f"and this machine has {present or 'none'}. Ask for fewer, {_REHEARSE}."
+        )
+    if share and "CUDA_VISIBLE_DEVICES" in spec.env:
+        raise PhalanxError(
+            "CUDA_VISIBLE_DEVICES in the job's env would undo the division of GPUs among nodes and runs. "
+            "Set it in the shell that runs phalanx, to choose the GPUs that are divided."
+        )
+    return share
+
+
+def _sight(launch: Launch) -> Sighting:
+    keeper = read_json(launch.handle_file)
+    if keeper is None:
+        with contextlib.suppress(OSError):
+            if time.time() - launch.request_file.stat().st_mtime < _SUBMISSION_TIME:
+                return Sighting(Presence.WAITING, "being submitted")
+        return Sighting(Presence.GONE, "its submission was cut short")
+    if not handle.is_alive(keeper):
+        if keeper["host"] != socket.gethostname():
+            return Sighting(Presence.UNREACHABLE, f"it was started on {keeper['host']}; ask there")
+        return Sighting(Presence.GONE, "its processes are gone and left no result, as after a reboot or kill -9")
+    if waiting := read_json(launch.waiting_file):
+        return Sighting(Presence.WAITING, waiting["reason"])
+    return Sighting(Presence.PLACED)

@@ -1,0 +1,33 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from phalanx.cli import options, terminal
+from phalanx.errors import PhalanxError
+from phalanx.record.words import duration
+
+_BEYOND_GRACE = 60.0
+
+
+def cancel(
+    run: options.RunName,
+    force: Annotated[bool, typer.Option("--force", help="Kill the ranks at once, with no grace.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Stop a run and wait until its processes are gone. Ranks get SIGTERM, then SIGKILL after the grace."""
+    from phalanx.cli.report import headline
+    from phalanx.runs.find import find
+
+    found = find(run)
+    grace = found.launch.job().grace
+    found.cancel(at_once=force)
+    if (status := found.wait(timeout=2)).state.live:
+        terminal.notice(f"the ranks have up to {duration(grace)} to stop; --force kills them now")
+        status = found.wait(timeout=grace + _BEYOND_GRACE)
+    if status.state.live:
+        raise PhalanxError(f"Run {found.id} has not stopped yet. The request stands; see `phalanx status {found.id}`.")
+    if as_json:
+        terminal.print_json(status.to_json())
+    else:
+        print(headline(status, sys.stdout))

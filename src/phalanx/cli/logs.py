@@ -1,0 +1,42 @@
+import sys
+from collections import deque
+from typing import Annotated
+
+import typer
+
+from phalanx.cli import options
+from phalanx.errors import PhalanxError
+from phalanx.record.words import numbered
+
+
+def logs(
+    run: options.RunName = "last",
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    rank: Annotated[int | None, typer.Option(metavar="R", help="Only this rank, without labels.")] = None,
+    attempt: Annotated[int | None, typer.Option(metavar="A", help="Only this attempt; the first is 1.")] = None,
+    tail: Annotated[int | None, typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
+) -> None:
+    """Print a run's output: whole lines, labelled by rank, in order of time."""
+    from phalanx.cli import printer
+    from phalanx.runs.find import find
+    from phalanx.runs.logs import Line, LogReader
+
+    found = find(run)
+    jobs = [launch.job() for launch in found.record.launches()]
+    ranks = range(max(job.nodes if job.launcher == "node" else job.world_size for job in jobs))
+    if rank is not None and rank not in ranks:
+        raise PhalanxError(f"Run {found.id} has no rank {rank}, only {numbered('rank', ranks)}.")
+    attempts = [each.number for each in found.record.attempts()]
+    if attempt is not None and attempt not in attempts:
+        known = f"only {numbered('attempt', attempts)}" if attempts else "nor any other yet"
+        raise PhalanxError(f"Run {found.id} has no attempt {attempt}, {known}.")
+    reader = LogReader(found, attempt, rank, tail=tail)
+    shown = printer.LogPrinter(sys.stdout, max(job.nodes for job in jobs), labels=rank is None, as_json=as_json)
+    if tail is not None:
+        shown.show(deque((entry for entry in reader.news() if isinstance(entry, Line)), maxlen=tail))
+    if follow:
+        printer.follow(found, reader, shown)
+    else:
+        shown.show(reader.news())
+        shown.close()

@@ -1,0 +1,84 @@
+"""Arguments and options that several commands share."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from phalanx.errors import PhalanxError
+
+if TYPE_CHECKING:
+    from phalanx.job.spec import JobSpec
+
+
+def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+RunName = Annotated[str, typer.Argument(metavar="RUN", help='An id, a unique prefix of one, a name, or "last".')]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id and leave it running.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted, and stop.")]
+
+Nodes = Annotated[int | None, _option("Size", "N", "Number of nodes. Default: 1.", "--nodes", "--nnodes")]
+ProcsPerNode = Annotated[
+    int | None,
+    _option("Size", "P", "Ranks on each node. Default: one a GPU, else 1.", "--procs-per-node", "--nproc-per-node"),
+]
+GpusPerNode = Annotated[int | None, _option("Size", "G", "GPUs for each node. Default: an equal share.")]
+Cpu = Annotated[bool | None, _option("Size", None, "Hide all GPUs, to rehearse a GPU job.", "--cpu/--no-cpu")]
+
+Setup = Annotated[
+    str | None,
+    _option("Environment", "COMMAND", "Run once a node, node 0 first. Its exports reach the ranks."),
+]
+Env = Annotated[list[str] | None, _option("Environment", "K=V", "Set a variable. Repeatable.", "--env", "-e")]
+Links = Annotated[
+    list[str] | None,
+    _option("Environment", "PATH[=SOURCE]", "Link a path in, instead of copying it.", "--link"),
+]
+
+MaxRestarts = Annotated[int | None, _option("Failures", "N", "Restarts after the job's own failures. Default: 0.")]
+MaxPreemptions = Annotated[
+    int | None, _option("Failures", "N", "Restarts after preemption or a lost node. Default: 10.")
+]
+HangTimeout = Annotated[str | None, _option("Failures", "TIME", "Fail after this long with no progress.")]
+Grace = Annotated[str | None, _option("Failures", "TIME", "Time between SIGTERM and SIGKILL. Default: 60s.")]
+Time = Annotated[str | None, _option("Failures", "TIME", "Limit on the run's total time, as in 3d or 2:00:00.")]
+
+Launcher = Annotated[
+    str | None,
+    _option("Start", "torch|node|torchrun", "Run once a rank (default), once a node, or in torchrun."),
+]
+Preload = Annotated[list[str] | None, _option("Start", "MODULE", "Import this once a node, beside torch.")]
+NoPreload = Annotated[bool | None, _option("Start", None, "Start every rank cold.", "--no-preload")]
+HangWarning = Annotated[str | None, _option("Deadlines", "TIME", "Record stacks after this much quiet. Default: 5m.")]
+StartupTimeout = Annotated[
+    str | None,
+    _option("Deadlines", "TIME", "Quiet allowed at the start. Default: 3 times the limit, at least 30s."),
+]
+JoinTimeout = Annotated[str | None, _option("Deadlines", "TIME", "Time for all nodes to join. Default: 5m.")]
+HeartbeatTimeout = Annotated[str | None, _option("Deadlines", "TIME", "Silence that makes a node lost. Default: 15s.")]
+
+
+def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callable[[str], str]) -> "JobSpec":
+    """The spec that `base` gives once the flags in `params` override it. Variables and links add up."""
+    from phalanx.job.spec import JobSpec, build, parse_assignments
+
+    flags = {key: value for key, value in params.items() if key in JobSpec.model_fields and value not in (None, (), [])}
+    flags = {key: list(value) if isinstance(value, tuple) else value for key, value in flags.items()}
+    values = {**base, **flags}
+    if flags.get("no_preload") and "preload" not in flags:
+        values.pop("preload", None)
+    if base.keys() & flags.keys() & {"env", "links"}:
+        inherited = build({key: base.get(key, []) for key in ("env", "links")} | {"command": "true"}, origin)
+        values["links"] = inherited.links + flags.get("links", [])
+        try:
+            values["env"] = inherited.env | parse_assignments(flags.get("env", []))
+        except ValueError as error:
+            raise PhalanxError(f"--env: {error}") from None
+
+    def flag(key: str) -> str:
+        return "--link" if key == "links" else f"--{key.replace('_', '-')}"
+
+    return build(values, lambda key: flag(key) if key in flags else origin(key))

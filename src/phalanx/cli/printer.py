@@ -1,0 +1,152 @@
+"""Showing a run's output: whole lines with a label, and progress bars that neither flood nor freeze."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import TextIO
+
+from phalanx.cli import terminal
+from phalanx.record.outcome import State
+from phalanx.runs.logs import Event, Line, LogReader, Source
+from phalanx.runs.run import POLL_INTERVAL, Run
+
+_COLOURS = ("cyan", "green", "magenta", "blue", "yellow", "bright_cyan", "bright_green", "bright_magenta")
+_LONGEST_BAR_PAUSE = 30.0
+_SLOWEST_POLL = 0.25
+
+
+class LogPrinter:
+    def __init__(self, stream: TextIO, nodes: int, labels: bool = True, as_json: bool = False) -> None:
+        self._stream = stream
+        self._nodes = nodes
+        self._labels: dict[Source, str] | None = {} if labels else None
+        self._as_json = as_json
+        self._interactive = terminal.is_interactive(stream) and not as_json
+        self._bars: dict[Source, Line] = {}
+        self._bar_due: dict[Source, tuple[float, float]] = {}
+        self._rows_drawn = 0
+        self._ended: Event | None = None
+
+    def show(self, entries: Iterable[Line | Event]) -> bool:
+        """Returns whether there was anything."""
+        any_shown = False
+        for entry in entries:
+            any_shown = True
+            self._erase_bars()
+            self._announce_restart(entry.attempt if isinstance(entry, Event) else entry.source.attempt)
+            if isinstance(entry, Event):
+                self._show_event(entry)
+            elif entry.passing:
+                self._bars[entry.source] = entry
+            else:
+                self._bars.pop(entry.source, None)
+                self._bar_due.pop(entry.source, None)
+                self._write(entry)
+        self._show_bars()
+        self._stream.flush()
+        return any_shown
+
+    def say(self, text: str) -> None:
+        self._erase_bars()
+        self._stream.flush()
+        terminal.notice(text)
+
+    def close(self) -> None:
+        """A bar's last known state is kept as a line."""
+        self._erase_bars()
+        while self._bars:
+            self._write(self._bars.pop(next(iter(self._bars))))
+        self._stream.flush()
+
+    def _show_event(self, event: Event) -> None:
+        details, kind = event.details, event.details.get("event")
+        if kind == "notice":
+            self.say(details["text"])
+        elif kind == "warning":
+            self.say(f"{terminal.paint('warning:', 'yellow', sys.stderr)} {details['text']}")
+        elif kind == "stalled" and not details["fatal"]:
+            self.say(f"{terminal.paint('warning:', 'yellow', sys.stderr)} {details['text']}\n{details['detail']}")
+        elif kind == "stopping" and details["grace"] > 3 and details["why"] != "cancelled":
+            self.say(f"{details['why']}; stopping the ranks")
+        elif kind == "ended":
+            self.close()
+            self._ended = event
+
+    def _announce_restart(self, attempt: int) -> None:
+        if self._ended and attempt > self._ended.attempt:
+            outcome = self._ended.details["outcome"]
+            why = outcome.cause.message if outcome.cause else outcome.state
+            self.say(f"attempt {self._ended.attempt} ended: {why}")
+            self.say(terminal.paint(f"starting attempt {attempt}", "bold", sys.stderr))
+            self._ended = None
+
+    def _write(self, line: Line) -> None:
+        if self._as_json:
+            fields = {
+                "time": line.stamp,
+                **line.source._asdict(),
+                "text": line.text,
+                "progress": line.passing,
+            }
+            self._stream.write(json.dumps(fields) + "\n")
+        else:
+            self._stream.write(f"{self._label(line.source)}{line.text}\n")
+
+    def _label(self, source: Source) -> str:
+        if self._labels is None:
+            return ""
+        if source not in self._labels:
+            node = [f"node {source.node}"] if self._nodes > 1 or source.kind == "node" else []
+            role = {"rank": [f"rank {source.rank}"], "setup": ["setup"], "node": []}[source.kind]
+            colour = _COLOURS[(source.node if source.rank is None else source.rank) % len(_COLOURS)]
+            self._labels[source] = terminal.paint(f"[{' '.join(node + role)}]", colour, self._stream) + " "
+        return self._labels[source]
+
+    def _show_bars(self) -> None:
+        if not self._interactive:
+            # In a file or a pipe a bar cannot be redrawn, so it is printed ever less often.
+            for source in list(self._bars):
+                due, pause = self._bar_due.get(source, (0.0, 0.5))
+                if time.monotonic() >= due:
+                    self._write(self._bars.pop(source))
+                    self._bar_due[source] = (time.monotonic() + pause, min(_LONGEST_BAR_PAUSE, pause * 2))
+        elif self._bars and not self._rows_drawn:
+            room = max(1, (os.get_terminal_size(self._stream.fileno()).lines or 24) // 2)
+            shown = sorted(self._bars, key=lambda source: (source.node, source.rank or 0))[:room]
+            # Wrapping is off meanwhile, so that each bar takes exactly one row.
+            self._stream.write("\x1b[?7l")
+            for source in shown:
+                self._write(self._bars[source])
+            self._stream.write("\x1b[0m\x1b[?7h")
+            self._rows_drawn = len(shown)
+
+    def _erase_bars(self) -> None:
+        if self._rows_drawn:
+            self._stream.write(f"\r\x1b[{self._rows_drawn}A\x1b[J")
+            self._rows_drawn = 0
+
+
+def follow(
+    run: Run,
+    reader: LogReader,
+    printer: LogPrinter,
+    between_polls: Callable[[Callable[[str], None]], None] = lambda say: None,
+) -> None:
+    """Print until the run, or the attempt that `reader` is held to, has ended."""
+    pause, waiting_for = POLL_INTERVAL, None
+    try:
+        while True:
+            status = run.status()
+            busy = printer.show(reader.news())
+            if not status.state.live or reader.finished:
+                return
+            if status.state is State.QUEUED and status.reason != waiting_for:
+                printer.say(f"queued: {(waiting_for := status.reason)}")
+            between_polls(printer.say)
+            # A follower that polls hard takes cores from the very job that it shows.
+            pause = POLL_INTERVAL if busy else min(_SLOWEST_POLL, pause * 1.2)
+            time.sleep(pause)
+    finally:
+        printer.close()

@@ -1,0 +1,115 @@
+"""The words for how a run ended, shared by `run`, `wait`, `status` and `why`."""
+
+import os
+import shutil
+import textwrap
+import time
+from typing import TextIO
+
+from phalanx.cli.terminal import STATE_COLOURS, paint, print_fields
+from phalanx.record.job import Job
+from phalanx.record.outcome import Cause, State
+from phalanx.record.words import counted, duration, numbered
+from phalanx.runs.explain import Explanation
+from phalanx.runs.run import Run
+from phalanx.runs.status import Status
+
+EXIT_UNKNOWN = 125
+_DETAIL_LINES = 24
+_EARLIER_SHOWN = 3
+_OUTPUTS_NAMED = 5
+
+
+def exit_code(status: Status) -> int:
+    return EXIT_UNKNOWN if status.exit_code is None else status.exit_code
+
+
+def shape(job: Job) -> str:
+    ranks = "" if job.launcher == "node" else f" x {counted(job.procs_per_node, 'rank')}"
+    return (
+        counted(job.nodes, "node")
+        + ranks
+        + (f", {counted(job.gpus_per_node, 'GPU')} a node" if job.gpus_per_node else "")
+    )
+
+
+def headline(status: Status, stream: TextIO) -> str:
+    verb = (
+        "" if status.state in (State.SUCCEEDED, State.FAILED) else "was " if status.state is State.CANCELLED else "is "
+    )
+    text = f"Run {status.id} ({status.name}) {verb}{paint(status.state, STATE_COLOURS[status.state], stream)}"
+    if status.state is State.FAILED:
+        text += f" with exit code {status.exit_code}"
+    return f"{text}: {status.reason}" if status.reason else text
+
+
+def print_why(why: Explanation, stream: TextIO) -> None:
+    print(headline(why.status, stream), file=stream)
+    if why.status.cause:
+        _print_cause(why.status.cause, stream)
+    elif why.stall and why.status.state is not State.SUCCEEDED:
+        ago = duration(round(time.time() - why.stall["time"]))
+        print(f"\n  Seen {ago} ago, {why.stall['text']}\n\n{_excerpt(why.stall['detail'])}\n", file=stream)
+    fields = [(f"attempt {number}", cause.message) for number, cause in why.earlier.items()][-_EARLIER_SHOWN:]
+    fields += [("warning", text) for text in why.warnings]
+    fields += [("next", why.next_step)] if why.next_step else []
+    width = max(40, shutil.get_terminal_size((110, 24)).columns - 16)
+    wrap = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    print_fields([(label, wrap.fill(text) if stream.isatty() else text) for label, text in fields], stream)
+
+
+def print_closing(why: Explanation, run: Run, stream: TextIO) -> None:
+    status = why.status
+    print(file=stream)
+    print_why(why, stream)
+    took = duration((status.ended or time.time()) - run.launch.request().get("submitted", status.created))
+    fields = [("took", took + (f"; {status.attempts} attempts in all" if status.attempts > 1 else ""))]
+    fields += [("outputs", status.work_dir + _new_files(run)), ("logs", f"phalanx logs {status.id}")]
+    print_fields(fields, stream)
+
+
+def _print_cause(cause: Cause, stream: TextIO) -> None:
+    place = (
+        "" if cause.rank is None or cause.node is None else f"rank {cause.rank} on node {cause.node} ({cause.host}), "
+    )
+    print(f"\n  {paint(cause.message, 'bold', stream)}", file=stream)
+    print(paint(f"  First to fail: {place}{cause.kind.replace('_', ' ')}", "dim", stream), file=stream)
+    if cause.detail.strip():
+        print(f"\n{_excerpt(cause.detail)}", file=stream)
+    print(file=stream)
+    if cause.followed_by:
+        print(
+            f"  Then {numbered('rank', cause.followed_by)} lost the connection; that is a consequence.\n",
+            file=stream,
+        )
+    if cause.also_failed:
+        print(f"  Also failed, with errors of their own: {numbered('rank', cause.also_failed)}.\n", file=stream)
+
+
+def _excerpt(detail: str) -> str:
+    lines = detail.splitlines()
+    if len(lines) > _DETAIL_LINES:
+        half = _DETAIL_LINES // 2
+        lines[half:-half] = [f"... {len(lines) - _DETAIL_LINES} more lines; --json has them all"]
+    return textwrap.indent("\n".join(lines), "    ")
+
+
+def _new_files(run: Run) -> str:
+    """The top-level paths that the job wrote."""
+    marker = run.record.launch(1).unpacked_marker
+    if not marker.exists() or not run.record.work_dir.is_dir():
+        return ""
+    since = marker.stat().st_mtime
+    new = sorted(
+        entry.name + "/" * entry.is_dir()
+        for entry in os.scandir(run.record.work_dir)
+        if not entry.is_symlink() and _written_since(entry, since)
+    )
+    more = f" and {len(new) - _OUTPUTS_NAMED} more" if len(new) > _OUTPUTS_NAMED else ""
+    return f"\n{', '.join(new[:_OUTPUTS_NAMED])}{more}" if new else ""
+
+
+def _written_since(entry: "os.DirEntry[str]", since: float) -> bool:
+    if entry.name == "__pycache__" or entry.stat(follow_symlinks=False).st_mtime <= since:
+        return False
+    return not entry.is_dir(follow_symlinks=False) or any(_written_since(inner, since) for inner in os.scandir(entry))

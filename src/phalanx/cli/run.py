@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from phalanx.cli import options
+from phalanx.errors import PhalanxError
+
+_JOB_FILES = (".yaml", ".yml")
+
+
+class RunCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """What follows a script is the script's. A job file takes no arguments, so options may follow it."""
+        rest = self.make_parser(ctx).parse_args(list(args))[0].get("words")
+        if isinstance(rest, tuple | list) and rest and rest[0].lower().endswith(_JOB_FILES):
+            ctx.allow_interspersed_args = True
+        return super().parse_args(ctx, args)
+
+
+def run(
+    ctx: typer.Context,
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="train.py, -m MODULE, job.yaml, or -- COMMAND."),
+    ],
+    module: Annotated[bool, typer.Option("--module", "-m", help="Run a module, as `python -m` does.")] = False,
+    on: Annotated[str | None, typer.Option(metavar="TARGET", help="Where to run. Default: local.")] = None,
+    name: Annotated[str | None, typer.Option(help="A name for the run. Default: the script's.")] = None,
+    detach: options.Detach = False,
+    dry_run: options.DryRun = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON; logs go to stderr.")] = False,
+    nodes: options.Nodes = None,
+    procs_per_node: options.ProcsPerNode = None,
+    gpus_per_node: options.GpusPerNode = None,
+    cpu: options.Cpu = None,
+    launcher: options.Launcher = None,
+    preload: options.Preload = None,
+    no_preload: options.NoPreload = None,
+    setup: options.Setup = None,
+    env: options.Env = None,
+    links: options.Links = None,
+    max_restarts: options.MaxRestarts = None,
+    max_preemptions: options.MaxPreemptions = None,
+    hang_timeout: options.HangTimeout = None,
+    grace: options.Grace = None,
+    time: options.Time = None,
+    hang_warning: options.HangWarning = None,
+    startup_timeout: options.StartupTimeout = None,
+    join_timeout: options.JoinTimeout = None,
+    heartbeat_timeout: options.HeartbeatTimeout = None,
+) -> None:
+    """Start a job, follow its logs, and exit with its code.
+
+    Options go before the script, as with torchrun. The current folder is frozen, and ranks start in a copy of it.
+    """
+    from phalanx.cli.launching import launch
+    from phalanx.runs.submit import prepare
+
+    if not module and words[0].lower().endswith(_JOB_FILES):
+        from phalanx.job import jobfile
+
+        if len(words) > 1:
+            raise PhalanxError(f"A job file takes no arguments, but {words[1]} follows it. Put that in its command.")
+        found = jobfile.read(Path(words[0]))
+
+        def origin(key: str) -> str:
+            return f"{words[0]}, line {found.lines[key]}: {key}" if key in found.lines else f"{words[0]}: {key}"
+
+        spec = options.spec_from(ctx.params, found.values, origin)
+    else:
+        spec = options.spec_from(ctx.params, {"command": ["python", "-m", *words] if module else words}, str)
+    launch(prepare(spec, Path.cwd()), detach, dry_run, as_json)

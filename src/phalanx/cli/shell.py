@@ -1,0 +1,24 @@
+import os
+from typing import Annotated
+
+import typer
+
+from phalanx.cli import options
+from phalanx.errors import PhalanxError
+from phalanx.record.words import numbered
+
+
+def shell(
+    run: options.RunName = "last",
+    command: Annotated[list[str] | None, typer.Argument(help="After --, a command to run in place of a shell.")] = None,
+    node: Annotated[int, typer.Option(metavar="I", help="Which node.")] = 0,
+) -> None:
+    """Open a terminal on a node, in the work folder and with the job's environment."""
+    from phalanx.runs.find import find
+
+    found = find(run)
+    nodes = range(found.launch.job().nodes)
+    if node not in nodes:
+        raise PhalanxError(f"Run {found.id} has no node {node}, only {numbered('node', nodes)}.")
+    words = found.backend.exec_command(found.launch, node, command or [])
+    os.execvp(words[0], words)

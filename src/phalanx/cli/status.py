@@ -1,0 +1,73 @@
+import shlex
+import sys
+import time
+from datetime import datetime
+
+from phalanx.cli import options, terminal
+from phalanx.record.files import Json
+from phalanx.record.words import duration, size
+
+
+def status(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
+    """Show a run's state, where its time went, its attempts, and what its nodes used."""
+    from phalanx.cli.report import headline, shape
+    from phalanx.runs import history
+    from phalanx.runs.find import find
+
+    found = find(run)
+    now = found.status()
+    spent = history.time_spent(found.record, now.state.live)
+    attempts, usage, warnings = (
+        history.attempts(found.record),
+        history.usage(found.record),
+        history.warnings(found.record),
+    )
+    if as_json:
+        more = {"seconds": spent, "history": attempts, "usage": usage, "warnings": warnings}
+        return terminal.print_json(now.to_json() | more)
+    job = found.launch.job()
+    print(headline(now, sys.stdout))
+    fields = [
+        *([("cause", f"{now.cause.message}\nmore with `phalanx why {now.id}`")] if now.cause else []),
+        *(("warning", text) for text in warnings),
+        ("command", shlex.join(job.command)),
+        ("on", f"{now.target}, {shape(job)}"),
+        ("created", f"{datetime.fromtimestamp(now.created):%Y-%m-%d %H:%M:%S}"),
+        (
+            "time",
+            f"{duration(sum(spent.values()))}: " + ", ".join(f"{k} {duration(v)}" for k, v in spent.items()),
+        ),
+        ("outputs", now.work_dir),
+    ]
+    terminal.print_fields(fields, sys.stdout)
+    if attempts:
+        print()
+        rows = [_attempt_row(attempt, now.state.live and attempt is attempts[-1]) for attempt in attempts]
+        terminal.print_table(("ATTEMPT", "STARTED", "TIME", "END"), rows, indent="  ")
+    if usage:
+        print()
+        gpu_columns = ("GPU BUSY", "PEAK GPU MEMORY") if job.gpus_per_node else ()
+        header = ("NODE", "CPU CORES", "PEAK MEMORY", *gpu_columns)
+        terminal.print_table(header, [_usage_row(node)[: len(header)] for node in usage], indent="  ")
+    return None
+
+
+def _attempt_row(attempt: Json, live: bool) -> tuple[str, ...]:
+    ended = attempt["ended"] or (time.time() if live else None)
+    return (
+        str(attempt["attempt"]),
+        f"{datetime.fromtimestamp(attempt['started'] or 0):%m-%d %H:%M:%S}",
+        duration(ended - attempt["started"]) if ended and attempt["started"] else "",
+        attempt["cause"]["message"] if attempt["cause"] else attempt["state"] or ("" if live else "unknown"),
+    )
+
+
+def _usage_row(node: Json) -> tuple[str, ...]:
+    measured = node["mean_gpu_percent"] is not None
+    return (
+        str(node["node"]),
+        f"{node['mean_cpu_cores']:.1f}",
+        size(node["peak_memory_bytes"]),
+        f"{node['mean_gpu_percent']:.0f}%" if measured else "",
+        size(node["peak_gpu_memory_bytes"]) if measured else "",
+    )

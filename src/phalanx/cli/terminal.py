@@ -1,0 +1,74 @@
+"""How things look. Users' text is never read as markup, and paths are never wrapped."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+import typer
+
+from phalanx.record.outcome import State
+
+STATE_COLOURS = {
+    State.QUEUED: "yellow",
+    State.STARTING: "cyan",
+    State.RUNNING: "cyan",
+    State.SUCCEEDED: "green",
+    State.FAILED: "red",
+    State.CANCELLED: "yellow",
+    State.UNKNOWN: "magenta",
+}
+
+
+def is_interactive(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, colour: str, stream: TextIO | None = None) -> str:
+    """`colour` is a colour's name, "bold" or "dim"."""
+    if not is_interactive(stream or sys.stdout) or os.environ.get("NO_COLOR"):
+        return text
+    if colour in ("bold", "dim"):
+        return typer.style(text, bold=colour == "bold" or None, dim=colour == "dim" or None)
+    return typer.style(text, fg=colour)
+
+
+def notice(text: str) -> None:
+    """Phalanx's own words go to standard error, so that standard output stays the job's."""
+    print(f"{paint('phalanx:', 'dim', sys.stderr)} {text}", file=sys.stderr, flush=True)
+
+
+def warning(text: str) -> None:
+    notice(f"{paint('warning:', 'yellow', sys.stderr)} {text}")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_fields(fields: Sequence[tuple[str, str]], stream: TextIO) -> None:
+    width = max((len(label) for label, _ in fields), default=0) + 2
+    for label, text in fields:
+        indented = text.replace("\n", "\n  " + " " * width)
+        print(f"  {paint(label.ljust(width), 'dim', stream)}{indented}", file=stream)
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """On a terminal the last column is cut to fit; in a pipe nothing is."""
+    from rich.cells import cell_len, set_cell_size
+
+    table = [[paint(title, "dim") for title in header], *rows]
+    widths = [max(cell_len(_plain(row[index])) for row in table) for index in range(len(header) - 1)]
+    columns = os.get_terminal_size().columns if is_interactive(sys.stdout) else 0
+    room = max(12, columns - len(indent) - sum(widths) - 2 * len(widths))
+    for *cells, last in table:
+        padded = [cell + " " * (width - cell_len(_plain(cell))) for cell, width in zip(cells, widths, strict=True)]
+        if columns and cell_len(_plain(last)) > room:
+            last = set_cell_size(_plain(last), room - 1) + "…"
+        print(indent + "  ".join([*padded, last]).rstrip())

@@ -1,0 +1,20 @@
+import sys
+
+import typer
+
+from phalanx.cli import options, terminal
+
+
+def wait(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
+    """Wait for a run to end, and exit with its code."""
+    from phalanx.cli.report import exit_code, print_closing
+    from phalanx.runs.explain import explain
+    from phalanx.runs.find import find
+
+    found = find(run)
+    status = found.wait()
+    if as_json:
+        terminal.print_json(status.to_json())
+    else:
+        print_closing(explain(found), found, sys.stderr)
+    raise typer.Exit(exit_code(status))

@@ -1,0 +1,84 @@
+"""From the command that a user wrote to the arguments that a rank is started with."""
+
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from phalanx.agent.command import is_python, parse_python, with_default_python
+from phalanx.errors import PhalanxError
+
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\$`]|\\["\\])*\"""")
+_SHELL_SYNTAX = re.compile(r"""[|&;<>()$`*?\[~{#\n"']|^\w+=""")
+_SHELL_WORDS = {".", ":", "cd", "eval", "exec", "exit", "export", "set", "source", "time", "ulimit", "umask"}
+_LAUNCHERS = re.compile(r"(torchrun|deepspeed|mpirun|mpiexec|accelerate launch|\S+ -m torch\.distributed\.\w+)( |$)")
+
+
+def to_arguments(command: str | list[str]) -> list[str]:
+    """Plain words run directly. Anything else runs in a bash that lets no failure pass, even in a pipe."""
+    if isinstance(command, list):
+        words = command
+    else:
+        line = command.replace("\\\n", "").strip()
+        if _SHELL_SYNTAX.search(_QUOTED.sub("", line)) or line.endswith("\\") or line.split()[0] in _SHELL_WORDS:
+            return ["bash", "-e", "-o", "pipefail", "-c", command]
+        words = shlex.split(line)
+    return ["python", *words] if words[0].endswith(".py") else words
+
+
+def localize(command: list[str], source_dir: Path) -> list[str]:
+    """Point the script at the run's copy, however its path was spelt."""
+    index = _script_index(command)
+    if index is None:
+        return command
+    path = Path(os.path.normpath(source_dir / command[index]))
+    real = path.parent.resolve() / path.name
+    inside = next((each.relative_to(source_dir) for each in (path, real) if each.is_relative_to(source_dir)), None)
+    spelt = str(path) if inside is None else f"./{inside}" if index == 0 else str(inside)
+    return [*command[:index], spelt, *command[index + 1 :]]
+
+
+def script_of(command: list[str]) -> str | None:
+    index = _script_index(command)
+    return None if index is None else command[index]
+
+
+def require_runnable(command: list[str], source_dir: Path, env: dict[str, str]) -> None:
+    script = script_of(command)
+    if script and not (source_dir / script).exists():
+        raise PhalanxError(f"{script} does not exist in {source_dir}.{_near(source_dir / script)}")
+    program = with_default_python(command, env)[0]
+    if "/" in program:
+        if not shutil.which(source_dir / program):
+            raise PhalanxError(f"{program} is not an executable file. Check its path, or run `chmod +x` on it.")
+    elif not shutil.which(program, path=env.get("PATH")):
+        here = f" To run the file of that name, write ./{program}." if (source_dir / program).is_file() else ""
+        raise PhalanxError(f"{program} is not a program on your PATH.{here or _near(source_dir / program)}")
+
+
+def is_launcher(command: list[str]) -> bool:
+    return bool(_LAUNCHERS.match(" ".join([os.path.basename(command[0]), *command[1:3]])))
+
+
+def default_name(command: list[str]) -> str:
+    parsed = parse_python(command)
+    if parsed and parsed.is_module:
+        return parsed.target
+    return Path(script_of(command) or command[0]).stem or "job"
+
+
+def _script_index(command: list[str]) -> int | None:
+    if parsed := parse_python(command):
+        return None if parsed.is_module else len(parsed.interpreter)
+    if command[0] in ("bash", "sh") and len(command) > 1 and not command[1].startswith("-"):
+        return 1
+    return 0 if "/" in command[0] and not is_python(command) else None
+
+
+def _near(missing: Path) -> str:
+    import difflib
+
+    names = os.listdir(missing.parent) if missing.parent.is_dir() else []
+    close = difflib.get_close_matches(missing.name, names, n=1)
+    return f" Did you mean {close[0]}?" if close else " Run phalanx from the folder that holds your code."

@@ -1,0 +1,68 @@
+"""Reading a job file. Every value is taken as the text that was typed, and the spec then gives it a type.
+
+YAML 1.1's own guesses would turn `2:00:00` into 7200, `off` into False, `1.10` into 1.1 and the key `on` into True.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from phalanx.errors import PhalanxError
+
+LARGEST = 1024 * 1024
+_SINGULARS = {"link": "links"}
+_NOTHING = ("", "~", "null", "Null", "NULL")
+
+
+class JobFile(NamedTuple):
+    values: dict[str, Any]
+    lines: dict[str, int]
+
+
+def read(path: Path) -> JobFile:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST + 1)
+        if len(content) > LARGEST:
+            raise PhalanxError(f"{path} is over 1 MiB, the limit for a job file.")
+        root = yaml.compose(content, Loader=yaml.BaseLoader)
+    except OSError as error:
+        raise PhalanxError(f"Could not read the job file {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its quotes and indents."
+        raise PhalanxError(f"{path}, line {line}: not valid YAML ({error.problem}). {hint}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise PhalanxError(f"{path} is not YAML text. Save it as UTF-8.") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise PhalanxError(f"{path} must hold keys and values, such as `command: python train.py`.")
+    found = JobFile({}, {})
+    for key, node in root.value:
+        name = str(key.value).replace("-", "_")
+        name = _SINGULARS.get(name, name)
+        _refuse_repeat(path, name, key, found.lines)
+        if not (isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NOTHING):
+            found.values[name] = _value(path, node, depth=0)
+    return found
+
+
+def _value(path: Path, node: yaml.Node, depth: int) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    if depth > 0:
+        line = node.start_mark.line + 1
+        raise PhalanxError(f"{path}, line {line}: a plain value is needed here. Put it in quotes.")
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(path, item, depth + 1) for item in node.value]
+    lines: dict[str, int] = {}
+    for key, _ in node.value:
+        _refuse_repeat(path, _value(path, key, depth + 1), key, lines)
+    return {key.value: _value(path, item, depth + 1) for key, item in node.value}
+
+
+def _refuse_repeat(path: Path, name: str, key: yaml.Node, lines: dict[str, int]) -> None:
+    line = key.start_mark.line + 1
+    if name in lines:
+        raise PhalanxError(f"{path}, line {line}: {name} is already set on line {lines[name]}. Keep one of the two.")
+    lines[name] = line

@@ -1,0 +1,148 @@
+"""The job spec: everything that a user can ask of a run, whether by flag or in a job file."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from phalanx.agent.environment import RESERVED
+from phalanx.errors import PhalanxError
+from phalanx.job.durations import to_seconds
+
+MOST_NODES = 16384
+MOST_PER_NODE = 1024
+
+
+def _seconds(bare_is_seconds: bool) -> BeforeValidator:
+    return BeforeValidator(lambda value: to_seconds(value, bare_is_seconds) if isinstance(value, str) else value)
+
+
+_Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False), _seconds(True)]
+_Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class JobSpec(BaseModel):
+    """Times are in seconds, or text such as "10m". None leaves the choice to the target."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    command: str | list[str]
+    name: str | None = None
+    on: str = "local"
+    nodes: int = Field(1, ge=1, le=MOST_NODES)
+    procs_per_node: int | None = Field(None, ge=1, le=MOST_PER_NODE)
+    gpus_per_node: int | None = Field(None, ge=0, le=MOST_PER_NODE)
+    cpu: bool = False
+    launcher: Literal["torch", "node", "torchrun"] = "torch"
+    setup: str | None = None
+    preload: _Names = []
+    no_preload: bool = False
+    env: dict[str, str] = {}
+    links: _Names = []
+    max_restarts: int = Field(0, ge=0)
+    max_preemptions: int = Field(10, ge=0)
+    grace: Annotated[float, Field(ge=0, allow_inf_nan=False), _seconds(True)] = 60
+    time: Annotated[float, Field(gt=0, allow_inf_nan=False), _seconds(False)] | None = None
+    hang_timeout: _Timeout | None = None
+    hang_warning: _Timeout = 300
+    startup_timeout: _Timeout | None = None
+    join_timeout: _Timeout = 300
+    heartbeat_timeout: Annotated[_Timeout, Field(ge=1)] | None = None
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _is_a_command(cls, value: Any) -> Any:
+        words = value if isinstance(value, list) else [value]
+        if not words or not all(isinstance(word, (str, int, float)) for word in words):
+            raise ValueError("give a line such as `python train.py`, or a list of words; quote any with a colon")
+        if not str(words[0]).replace("\\\n", "").strip():
+            raise ValueError("it is empty; give a line such as `python train.py`")
+        return value
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_name(cls, name: str | None) -> str | None:
+        if name is not None and (name == "last" or not name.isprintable() or not 0 < len(name.strip()) <= 200):
+            raise ValueError('use one line of up to 200 characters, other than "last"')
+        return name
+
+    @field_validator("setup", mode="before")
+    @classmethod
+    def _join_lines(cls, value: Any) -> Any:
+        return "\n".join(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _read_assignments(cls, value: Any) -> Any:
+        return parse_assignments(value) if isinstance(value, list) else value
+
+    @field_validator("env")
+    @classmethod
+    def _are_variables(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if not re.fullmatch(r"[^=\s\0]+", name):
+                raise ValueError(f"{name!r} is not a variable's name")
+            if name in RESERVED:
+                raise ValueError(f"Phalanx sets {name} itself, for each rank; remove it")
+        return env
+
+    @field_validator("links")
+    @classmethod
+    def _stay_inside(cls, links: list[str]) -> list[str]:
+        paths = [PurePosixPath(link.partition("=")[0]) for link in links]
+        for link, path in zip(links, paths, strict=True):
+            if path.is_absolute() or ".." in path.parts or not path.parts:
+                raise ValueError(f"{link} must be a path inside the job's folder, as in data or data=/datasets/x")
+            if any(other in path.parents for other in paths):
+                raise ValueError(f"{path} lies inside another link; remove one of the two")
+        return links
+
+    @field_validator("command", "setup", "env", "links", "preload")
+    @classmethod
+    def _has_no_nul(cls, value: Any) -> Any:
+        texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value or ""]
+        if any("\0" in text for text in texts):
+            raise ValueError("it holds a NUL character, which no program can be given")
+        return value
+
+
+def parse_assignments(items: list[Any]) -> dict[str, str]:
+    for item in items:
+        if not isinstance(item, str) or "=" not in item:
+            raise ValueError(f"write {item} as NAME=VALUE")
+    return dict(item.split("=", 1) for item in items)
+
+
+def build(values: Mapping[str, Any], origin: Callable[[str], str]) -> JobSpec:
+    """Validate. `origin` says where a key came from (a flag, a file's line), for the message."""
+    try:
+        spec = JobSpec(**values)
+    except ValidationError as error:
+        # A misspelt key often explains a missing one, so it is reported first.
+        fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        key = str(fault["loc"][0])
+        raise PhalanxError(f"{origin(key)}: {_explain(key, fault)}") from None
+    if spec.preload and (spec.no_preload or spec.launcher != "torch"):
+        other = "no_preload" if spec.no_preload else "launcher"
+        raise PhalanxError(f"{origin('preload')}: nothing is preloaded with {origin(other)}; remove one of the two")
+    return spec
+
+
+def _explain(key: str, fault: Mapping[str, Any]) -> str:
+    if fault["type"] == "extra_forbidden":
+        known = list(JobSpec.model_fields)
+        close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.7) or [k for k in known if key in k]
+        return f"unknown key. Did you mean {close[0]}?" if close else f"unknown key. The keys are {', '.join(known)}."
+    if fault["type"] == "missing":
+        return "missing. Add a line such as `command: python train.py`."
+    if fault["type"] == "value_error":
+        return str(fault["ctx"]["error"])
+    wanted = fault["msg"].removeprefix("Input ").partition(", unable to")[0]
+    return (
+        f"{wanted}, not {fault['input']!r}"
+        if isinstance(fault["input"], (dict, list))
+        else f"{wanted}, not {fault['input']}"
+    )

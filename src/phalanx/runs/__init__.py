@@ -1,0 +1,1 @@
+"""Runs as a client sees them: submit, find, follow, cancel, explain."""

@@ -1,0 +1,45 @@
+"""Why a run is as it is."""
+
+from dataclasses import asdict, dataclass
+
+from phalanx.record.files import Json
+from phalanx.record.outcome import Cause
+from phalanx.runs import advice, history
+from phalanx.runs.run import Run
+from phalanx.runs.status import Status
+
+
+@dataclass(frozen=True)
+class Explanation:
+    status: Status
+    next_step: str | None
+    earlier: dict[int, Cause]
+    """What ended each attempt that did not decide the result."""
+    stall: Json | None
+    """The last spell without progress in the last attempt, with every rank's stack."""
+    warnings: list[str]
+
+    def to_json(self) -> Json:
+        return {
+            **self.status.to_json(),
+            "next_step": self.next_step,
+            "earlier": [{"attempt": number, "cause": asdict(cause)} for number, cause in self.earlier.items()],
+            "stall": self.stall,
+            "warnings": self.warnings,
+        }
+
+
+def explain(run: Run) -> Explanation:
+    status = run.status()
+    attempts = run.record.attempts()
+    earlier = {a.number: outcome.cause for a in attempts if (outcome := a.outcome()) and outcome.cause}
+    if attempts and earlier.get(attempts[-1].number) == status.cause:
+        earlier.pop(attempts[-1].number, None)
+    stalls = [event for attempt in attempts[-1:] for event in attempt.events() if event.get("event") == "stalled"]
+    return Explanation(
+        status,
+        advice.next_step(status.cause, run.id) if status.cause else None,
+        earlier,
+        stalls[-1] if stalls and not stalls[-1]["fatal"] else None,
+        history.warnings(run.record),
+    )

@@ -1,0 +1,136 @@
+"""Reading a run's logs and events as one stream, in order of time and in constant memory."""
+
+import heapq
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from phalanx.record.files import Json
+from phalanx.record.folder import Attempt
+from phalanx.record.logline import LogLine, stamp
+from phalanx.runs.run import Run
+
+_LOG_NAME = re.compile(r"(rank|node|setup)-(\d+)\.log")
+_CHUNK = 256 * 1024
+
+
+class Source(NamedTuple):
+    attempt: int
+    kind: str
+    """"rank", "node" or "setup"."""
+    node: int
+    rank: int | None
+
+
+class Line(NamedTuple):
+    stamp: str
+    source: Source
+    text: str
+    passing: bool
+    """The state of a progress bar, which the source's next line outdates."""
+
+
+class Event(NamedTuple):
+    stamp: str
+    attempt: int
+    details: Json
+
+
+class LogReader:
+    """Each call of `news` gives what has been written since the one before."""
+
+    def __init__(
+        self,
+        run: Run,
+        attempt: int | None = None,
+        rank: int | None = None,
+        first_attempt: int = 1,
+        tail: int | None = None,
+    ) -> None:
+        self._run = run
+        self._only_attempt = attempt
+        self._rank = rank
+        self._next_attempt = first_attempt
+        self._tail = tail
+        self._offsets: dict[Path, int] = {}
+        self._events_seen = 0
+        self._jobs: dict[int, Json] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self._only_attempt is not None and self._next_attempt > self._only_attempt
+
+    def news(self) -> Iterator[Line | Event]:
+        attempts = self._run.record.attempts()
+        for attempt in attempts:
+            if attempt.number < self._next_attempt or self._only_attempt not in (None, attempt.number):
+                continue
+            # Looked at first: an attempt's logs are whole by the time its outcome is written.
+            outcome = attempt.outcome()
+            streams: list[Iterable[Line | Event]] = [self._events(attempt)]
+            streams += [self._lines(path, source) for path, source in self._sources(attempt)]
+            yield from heapq.merge(*streams, key=lambda entry: entry.stamp)
+            if outcome:
+                yield Event(stamp(outcome.ended), attempt.number, {"event": "ended", "outcome": outcome})
+            if outcome or attempt is not attempts[-1]:
+                self._next_attempt, self._events_seen = attempt.number + 1, 0
+        self._tail = None
+
+    def _events(self, attempt: Attempt) -> list[Event]:
+        fresh = attempt.events()[self._events_seen :]
+        self._events_seen += len(fresh)
+        return [Event(stamp(event["time"]), attempt.number, event) for event in fresh]
+
+    def _sources(self, attempt: Attempt) -> Iterator[tuple[Path, Source]]:
+        if attempt.number not in self._jobs:
+            self._jobs[attempt.number] = attempt.run.launch(attempt.claim().get("launch", 1)).request().get("job", {})
+        job = self._jobs[attempt.number]
+        found = filter(None, map(_LOG_NAME.fullmatch, os.listdir(attempt.path)))
+        for kind, index in sorted((match[1], int(match[2])) for match in found):
+            is_rank = kind == "rank"
+            node = index // job.get("procs_per_node", 1) if is_rank else index
+            # With `--launcher node`, the node's one command is all there is, so it answers to --rank.
+            stands_in = kind == "node" and job.get("launcher") == "node"
+            if self._rank is None or (index == self._rank and (is_rank or stands_in)):
+                yield (
+                    attempt.log_file(kind, index),
+                    Source(attempt.number, kind, node, index if is_rank else None),
+                )
+
+    def _lines(self, path: Path, source: Source) -> Iterator[Line]:
+        end = path.stat().st_size
+        if path not in self._offsets:
+            self._offsets[path] = 0 if self._tail is None else _start_of_last(path, end, self._tail)
+        bar = None
+        while self._offsets[path] < end and (batch := self._read_batch(path)):
+            for raw in batch:
+                entry = LogLine.decode(raw)
+                line = Line(entry.stamp, source, entry.text, entry.passing)
+                bar = line if entry.passing else None
+                if not entry.passing:
+                    yield line
+        if bar:
+            yield bar
+
+    def _read_batch(self, path: Path) -> list[bytes]:
+        # Opened anew for each batch, since a run can have more logs than a process may have open files.
+        with path.open("rb") as file:
+            file.seek(self._offsets[path])
+            batch = [raw for raw in file.readlines(_CHUNK) if raw.endswith(b"\n")]
+        self._offsets[path] += sum(map(len, batch))
+        return batch
+
+
+def _start_of_last(path: Path, end: int, count: int) -> int:
+    """An offset at the start of a line, with at least `count` finished lines after it if the file has them."""
+    span = _CHUNK
+    with path.open("rb") as file:
+        while span < end:
+            file.seek(end - span)
+            start = end - span + len(file.readline())
+            if sum(not LogLine.decode(raw).passing for raw in file) > count:
+                return start
+            span *= 4
+    return 0

@@ -1,0 +1,69 @@
+"""A run's state, derived from its folder and the scheduler's word."""
+
+from dataclasses import asdict, dataclass
+
+from phalanx.backends.base import Presence, Sighting
+from phalanx.record.files import Json
+from phalanx.record.folder import Launch
+from phalanx.record.outcome import Cause, State
+
+
+@dataclass(frozen=True)
+class Status:
+    id: str
+    name: str
+    state: State
+    reason: str | None
+    exit_code: int | None
+    cause: Cause | None
+    attempts: int
+    target: str
+    nodes: int
+    procs_per_node: int
+    created: float
+    ended: float | None
+    work_dir: str
+    run_dir: str
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+
+def derive(header: Json, launch: Launch, sighting: Sighting | None) -> Status:
+    """`sighting` must be taken before this call, or a run that ends in between would look lost."""
+    result = launch.result()
+    state, reason = (result.state, result.reason) if result else _unfinished(launch, sighting)
+    job = launch.request().get("job", {})
+    return Status(
+        id=launch.run.id,
+        name=header["name"],
+        state=state,
+        reason=reason,
+        exit_code=result.exit_code if result else None,
+        cause=result.cause if result else None,
+        attempts=len(launch.run.attempts()),
+        target=header["target"],
+        nodes=job.get("nodes", 0),
+        procs_per_node=job.get("procs_per_node", 0),
+        created=header["created"],
+        ended=result.ended if result else None,
+        work_dir=str(launch.run.work_dir),
+        run_dir=str(launch.run.path),
+    )
+
+
+def _unfinished(launch: Launch, sighting: Sighting | None) -> tuple[State, str | None]:
+    if sighting is None or (launch.result_file.exists() and launch.result() is None):
+        return State.UNKNOWN, f"{launch.result_file} is damaged"
+    if sighting.presence is Presence.WAITING:
+        return State.QUEUED, sighting.reason
+    if sighting.presence is not Presence.PLACED:
+        return State.UNKNOWN, sighting.reason
+    attempts = launch.attempts()
+    events = {event.get("event"): event for event in attempts[-1].events()} if attempts else {}
+    state = State.RUNNING if "running" in events else State.STARTING
+    if "stopping" in events:
+        return state, f"stopping: {events['stopping']['why']}"
+    if state is State.RUNNING:
+        return state, None
+    return state, "setting up" if "joined" in events else "waiting for nodes to join"

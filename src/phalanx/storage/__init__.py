@@ -1,0 +1,1 @@
+"""What travels with a job: its code, and the agent."""

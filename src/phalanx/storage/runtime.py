@@ -1,0 +1,20 @@
+"""The part of Phalanx that travels with each job, so that nothing needs installing where it runs."""
+
+import shutil
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+TRAVELLING = ("agent", "record")
+
+
+def write(folder: Path) -> None:
+    package = folder / "phalanx"
+    # File times are kept, so compiled files that come along stay valid and agents start without compiling.
+    for name in TRAVELLING:
+        shutil.copytree(_PACKAGE / name, package / name)
+        # An install that is read-only must not make the run impossible to remove.
+        for inner in (package / name).glob("**/"):
+            inner.chmod(inner.stat().st_mode | 0o700)
+    shutil.copy2(_PACKAGE / "__init__.py", package)
+    shutil.copy2(_PACKAGE / "agent/runtime_main.py", folder / "__main__.py")
+    shutil.copy2(_PACKAGE / "agent/inside/sitecustomize.py", folder)

@@ -1,0 +1,151 @@
+"""Freezing the working tree: edits and new files too, less what is ignored."""
+
+import os
+import stat
+import tarfile
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from phalanx.errors import PhalanxError
+from phalanx.record.words import size
+from phalanx.storage.ignore import Rules
+
+MOST_BYTES = 1024**3
+MOST_FILES = 100_000
+_NEVER_CODE = {
+    ".git",
+    ".hg",
+    "__pycache__",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".ipynb_checkpoints",
+}
+_ADVICE = "Name what is not code in .phalanxignore, and reach it with --link PATH."
+
+
+@dataclass
+class Snapshot:
+    root: Path
+    folders: list[str] = field(default_factory=list)
+    files: dict[str, int] = field(default_factory=dict)
+    """Each file's size."""
+    symlinks: dict[str, str] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
+    def write(self, archive_path: Path) -> None:
+        with tarfile.open(archive_path, "w", dereference=True) as archive:
+            for name in self.folders:
+                archive.addfile(_entry(name, tarfile.DIRTYPE, 0o755))
+            for name, target in self.symlinks.items():
+                archive.addfile(_entry(name, tarfile.SYMTYPE, 0o777, target))
+            for name in self.files:
+                try:
+                    file = (self.root / name).open("rb")
+                except OSError as error:
+                    raise PhalanxError(f"Could not read {name}: {error.strerror}. {_ADVICE}") from None
+                with file:
+                    found = os.fstat(file.fileno())
+                    entry = _entry(name, tarfile.REGTYPE, stat.S_IMODE(found.st_mode) & 0o777 | 0o600)
+                    entry.size, entry.mtime = found.st_size, found.st_mtime
+                    archive.addfile(entry, file)
+
+
+def survey(root: Path, skip: Collection[Path] = (), needed: str | None = None) -> Snapshot:
+    """List what would travel, copying nothing. The file `needed` travels even if it is ignored."""
+    snapshot = Snapshot(root)
+    pending = [(root, Rules.above(root))]
+    while pending:
+        folder, outer = pending.pop()
+        try:
+            rules = outer.inside(folder)
+            pending += [(inner, rules) for inner in _add_folder(snapshot, folder, rules, skip)]
+        except OSError as error:
+            raise PhalanxError(f"Could not read {error.filename}: {error.strerror}. {_ADVICE}") from None
+        if len(snapshot.files) + len(snapshot.folders) > MOST_FILES:
+            counts = _largest(dict.fromkeys([*snapshot.files, *snapshot.folders], 1))
+            listed = ", ".join(f"{name} ({count:,} so far)" for name, count in counts)
+            raise PhalanxError(f"{root} has over {MOST_FILES:,} files, the limit. Most are in {listed}. {_ADVICE}")
+    if needed:
+        _add_needed(snapshot, needed, skip)
+    if snapshot.size > MOST_BYTES:
+        listed = ", ".join(f"{name} ({size(count)})" for name, count in _largest(snapshot.files))
+        raise PhalanxError(
+            f"The code in {root} is {size(snapshot.size)}, over the limit of {size(MOST_BYTES)}. "
+            f"The largest paths are {listed}. {_ADVICE}"
+        )
+    snapshot.left_out.sort(key=lambda name: (name.count("/", 0, -1), name))
+    return snapshot
+
+
+def _add_folder(snapshot: Snapshot, folder: Path, rules: Rules, skip: Collection[Path]) -> list[Path]:
+    inner = []
+    prefix = "" if folder == snapshot.root else f"{folder.relative_to(snapshot.root)}/"
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        path, name, is_folder = folder / entry.name, prefix + entry.name, os.path.isdir(entry)
+        if entry.name in _NEVER_CODE or path in skip:
+            continue
+        if rules.ignores(path, is_folder) or (is_folder and _is_environment(path)):
+            snapshot.left_out.append(name + "/" * is_folder)
+        elif entry.is_symlink() and (target := _link_target(path, snapshot.root)):
+            snapshot.symlinks[name] = target
+        elif is_folder:
+            snapshot.folders.append(name)
+            inner.append(path)
+        elif entry.is_file():
+            snapshot.files[name] = entry.stat().st_size
+        else:
+            snapshot.left_out.append(name)
+    return inner
+
+
+def _add_needed(snapshot: Snapshot, name: str, skip: Collection[Path]) -> None:
+    path = snapshot.root / name
+    parents = [str(parent) for parent in reversed(Path(name).parents)][1:]
+    reached_by_link = any(each in snapshot.symlinks or snapshot.root / each in skip for each in [*parents, name])
+    if path.is_file() and not reached_by_link:
+        snapshot.folders += [parent for parent in parents if parent not in snapshot.folders]
+        snapshot.files[name] = path.stat().st_size
+        snapshot.left_out = [each for each in snapshot.left_out if each != name]
+
+
+def _link_target(link: Path, root: Path) -> str | None:
+    """Where the link should point in the copy. None for a file elsewhere, whose content is frozen instead."""
+    target = Path(os.path.realpath(link))
+    if target.is_relative_to(root):
+        return os.path.relpath(target, link.parent)
+    return None if os.path.isfile(target) and target.stat().st_size < 2**20 else str(target)
+
+
+def _is_environment(folder: Path) -> bool:
+    return os.path.exists(folder / "pyvenv.cfg") or os.path.isdir(folder / "conda-meta")
+
+
+def _largest(amounts: dict[str, int]) -> list[tuple[str, int]]:
+    """The top-level paths that hold the most, each narrowed down to the part that accounts for it."""
+
+    def totals(prefix: str) -> list[tuple[str, int]]:
+        found: Counter[str] = Counter()
+        for name, amount in amounts.items():
+            if name.startswith(prefix):
+                found[prefix + "".join(name[len(prefix) :].partition("/")[:2])] += amount
+        return found.most_common(5)
+
+    def narrowed(name: str, amount: int) -> tuple[str, int]:
+        inner = totals(name)[0] if name.endswith("/") else None
+        return narrowed(*inner) if inner and inner[1] > 0.95 * amount else (name, amount)
+
+    top = totals("")
+    return [narrowed(name, amount) for name, amount in top if amount * 100 >= top[0][1]]
+
+
+def _entry(name: str, kind: bytes, mode: int, target: str = "") -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.mode, entry.linkname = kind, mode, target
+    return entry
