@@ -40,7 +40,8 @@ class LocalBackend(Backend):
         procs_per_node = spec.procs_per_node or gpus_per_node or spec.gpus_per_node or 1
         if spec.nodes > MOST_NODES or spec.nodes * procs_per_node > MOST_RANKS:
             raise PhalanxError(
-                f"One machine takes at most {MOST_NODES} nodes and {MOST_RANKS} ranks. Lower --nodes or --procs-per-node."
+                f"One machine takes at most {MOST_NODES} nodes and {MOST_RANKS} ranks. "
+                "Lower --nodes or --procs-per-node."
             )
         job = replace(
             job,

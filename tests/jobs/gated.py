@@ -1,0 +1,9 @@
+"""Says who it is, and waits for a file named `go`."""
+
+import os
+import time
+
+print(f"rank {os.environ['RANK']} is up in attempt {os.environ['PHALANX_ATTEMPT']}")
+while not os.path.exists("go"):
+    time.sleep(0.02)
+print("finished")
