@@ -42,7 +42,9 @@ def test_a_script_that_sets_variables_before_importing_torch_starts_cold(user):
     job = user.run(script)
     assert not forked(job)
     assert "threads.py:2 uses os.environ before `import torch`" in job.stderr
-    assert job.logs("--rank", 0) == subprocess.check_output(["python", script], cwd=user.project, env=user.env, text=True)
+    assert job.logs("--rank", 0) == subprocess.check_output(
+        ["python", script], cwd=user.project, env=user.env, text=True
+    )
 
 
 @pytest.mark.slow

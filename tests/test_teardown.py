@@ -115,7 +115,12 @@ def test_the_time_limit_is_final_even_if_the_ranks_exit_0(user):
     assert (status["state"], status["cause"]["kind"], status["attempts"]) == ("failed", "time_limit", 1)
 
 
-def test_a_trainer_left_in_the_background_is_warned_about(user):
-    user.write("t.py", "import time; open('up', 'w'); time.sleep(600)")
-    job = user.run("--", "sh", "-c", "python t.py & until [ -e up ]; do sleep 0.02; done")
+def test_a_trainer_left_in_the_background_fails_the_run(user):
+    user.write("t.py", "import time; time.sleep(600)")
+    assert "Remove the `&`" in user.run("--", "sh", "-c", "python t.py &", code=1).stderr
+
+
+def test_a_helper_left_in_the_background_is_only_warned_about(user):
+    user.write("board.py", "import time; open('go', 'w'); time.sleep(600)")
+    job = user.run("--", "sh", "-c", f"python board.py & python {user.copy('gated.py')}")
     assert "still running in its background" in job.stderr

@@ -21,6 +21,7 @@ from phalanx.record.outcome import Kind
 _OUR_DOING = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _EXIT_AFTER_KILL = 10.0
 _LEFTOVER_PATIENCE = 2.0
+_PYTHON_STARTS_WITHIN = 2.0
 
 
 @dataclass(eq=False)
@@ -68,7 +69,7 @@ class Crew:
             self._rank_outputs = {rank: self._output("rank", rank) for rank in job.ranks_on(context.node)}
         if job.launcher == "torch":
             for rank, output in self._rank_outputs.items():
-                rank_env = attempt_env | environment.for_rank(job, rank, restarts, store_hosted)
+                rank_env = attempt_env | environment.for_rank(job, self._attempt, rank, restarts, store_hosted)
                 await self._start(Slot(rank, output), self._ready.command, rank_env)
         else:
             command = self._ready.command
@@ -87,6 +88,7 @@ class Crew:
         if message["type"] == "hello":
             slot.probes.append(probe)
         elif message["type"] == "group":
+            probe.formed_group = True
             self._largest_group = max(self._largest_group, message["size"])
             outer = [other for other in slot.probes if other.pid in probe.ancestors and other.rank is not None]
             if outer and launcher != "node" and not self._warned_of_launcher:
@@ -139,8 +141,7 @@ class Crew:
     async def stop(self) -> None:
         """After `hurry`: warn the ranks, wait, and kill."""
         assert self._kill_at is not None
-        if abandoned := [slot for slot in self._slots.values() if not slot.running and self._abandoned(slot)]:
-            self._tell("abandoned", rank=abandoned[0].rank)
+        await self._look_for_abandoned()
         while self._running() and time.monotonic() < self._kill_at:
             for slot in self._running():
                 self._ask_to_stop(slot)
@@ -231,11 +232,18 @@ class Crew:
         exits = [slot.child.exit_code for slot in self._running() if slot.child]
         await asyncio.wait(exits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
-    @staticmethod
-    def _abandoned(slot: Slot) -> bool:
-        """The command succeeded with a trainer still at work, as after `python train.py &`."""
-        succeeded = slot.child is not None and slot.child.exit_code.result() == 0
-        return succeeded and any(processes.look_up(probe.pid) for probe in slot.trainers())
+    async def _look_for_abandoned(self) -> None:
+        """A command can succeed with Python still at work behind it, as after `python train.py &`."""
+        deadline = time.monotonic() + _PYTHON_STARTS_WITHIN
+        for slot in self._slots.values():
+            if slot.running or slot.child is None or slot.child.exit_code.result() != 0:
+                continue
+            while not slot.probes and processes.group_exists(slot.child.pid) and time.monotonic() < deadline:
+                await asyncio.sleep(0.02)
+            if left := [probe for probe in slot.trainers() if processes.look_up(probe.pid)]:
+                # Beside a trainer that ran to its end, it is only a helper such as TensorBoard.
+                is_the_job = len(left) == len(slot.probes) or any(probe.formed_group for probe in left)
+                self._tell("abandoned", rank=slot.rank, is_the_job=is_the_job)
 
     @staticmethod
     def _ask_to_stop(slot: Slot) -> None:

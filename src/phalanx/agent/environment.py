@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from phalanx.record.folder import Launch
+from phalanx.record.folder import Attempt, Launch
 from phalanx.record.job import Job
 
 Env = dict[str, str]
@@ -18,6 +18,7 @@ PER_RANK = frozenset(
         "MASTER_PORT",
         "TORCHELASTIC_RESTART_COUNT",
         "TORCHELASTIC_USE_AGENT_STORE",
+        "TORCHELASTIC_ERROR_FILE",
         "PHALANX_ATTEMPT",
     }
 )
@@ -35,7 +36,6 @@ RESERVED = PER_RANK | {
     "NPROC_PER_NODE",
     "TORCHELASTIC_RUN_ID",
     "TORCHELASTIC_MAX_RESTARTS",
-    "TORCHELASTIC_ERROR_FILE",
     "PHALANX_AGENT",
     "PHALANX_SLOT",
     "PHALANX_PROBED",
@@ -92,13 +92,14 @@ def for_attempt(attempt: int, address: str, port: int) -> Env:
     return {"PHALANX_ATTEMPT": str(attempt), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
 
 
-def for_rank(job: Job, rank: int, restarts: int, store_hosted: bool) -> Env:
+def for_rank(job: Job, attempt: Attempt, rank: int, restarts: int, store_hosted: bool) -> Env:
     return {
         "RANK": str(rank),
         "ROLE_RANK": str(rank),
         "LOCAL_RANK": str(rank % job.procs_per_node),
         "TORCHELASTIC_RESTART_COUNT": str(restarts),
         "TORCHELASTIC_USE_AGENT_STORE": str(store_hosted),
+        "TORCHELASTIC_ERROR_FILE": str(attempt.error_file(rank)),
     }
 
 

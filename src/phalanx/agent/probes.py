@@ -30,6 +30,7 @@ class Probe:
     rank: int | None = None
     ancestors: set[int] = field(default_factory=set)
     counts: dict[str, int] = field(default_factory=dict)
+    formed_group: bool = False
     exception: Json | None = None
     answer: "asyncio.Future[object] | None" = None
 

@@ -79,6 +79,14 @@ def send_to_group(leader: int, number: int) -> None:
         os.killpg(leader, number)
 
 
+def group_exists(leader: int) -> bool:
+    try:
+        os.killpg(leader, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
 def sweep(patience: float, spare: Collection[int] = (), spare_trees: Collection[int] = ()) -> list[int]:
     """End this process's descendants: TERM at once, KILL after `patience`. Returns any that survive."""
     began = time.monotonic()

@@ -190,7 +190,11 @@ class Supervisor:
         )
 
     def _on_abandoned(self, node: int, member: Member, message: Json) -> None:
-        self._warn("the command ended while Python was still running in its background; that was stopped unfinished")
+        text = "the command ended while Python was still running in its background; that was stopped unfinished"
+        if message["is_the_job"] and self._all_succeeded():
+            self._fail(Cause(Kind.EXIT, text, 1, message["rank"], node, member.hello["host"]))
+        else:
+            self._warn(text)
 
     def _on_fault(self, node: int, member: Member, message: Json) -> None:
         if not self._culprits():

@@ -169,6 +169,10 @@ class Attempt:
         """`source` is "rank", "node" (a launcher or the warm parent) or "setup"."""
         return self.path / f"{source}-{index}.log"
 
+    def error_file(self, rank: int) -> Path:
+        """Where torch's `@record` writes, as under torchrun."""
+        return self.path / f"error-{rank}.json"
+
     def usage_file(self, node: int) -> Path:
         return self.path / f"usage-{node}.jsonl"
 

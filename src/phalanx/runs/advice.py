@@ -33,6 +33,7 @@ _BY_SYMPTOM = (
         "The job uses the Python on your PATH and a copy of your folder without its ignored files. Install what "
         "is missing, or bring it in with --link PATH; then {update}.",
     ),
+    (r"still running in its background", "Remove the `&` after the training command, or end with `wait $!`."),
     (
         r"exited with code 0 while",
         "Every rank must take part in every collective. Look for an early exit, or for unequal numbers of batches.",

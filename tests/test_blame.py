@@ -1,0 +1,119 @@
+"""Naming the rank that failed first, and why."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import TWO_BY_TWO
+
+from phalanx.agent.blame import Failure, find_cause
+from phalanx.runs.advice import next_step
+
+HOSTS = {0: "a", 1: "b"}
+LOST_GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:544] Connection closed by peer [10.0.0.2]:4"
+LOST_NCCL = "torch.distributed.DistBackendError: NCCL error: remote process exited or there was a network error"
+
+
+def raised(rank, summary, **details):
+    exception = {"summary": summary, "place": "", "traceback": summary}
+    return Failure(rank // 2, HOSTS[rank // 2], rank, 1, exception, **details)
+
+
+def test_a_killed_rank_is_the_cause_and_its_peers_errors_are_folded_away(user):
+    job = user.run(*TWO_BY_TWO, user.copy("faulty.py"), "kill", 2, code=137)
+    cause = job.status()["cause"]
+    assert (cause["kind"], cause["rank"], cause["node"], cause["also_failed"]) == ("signal", 2, 1, [])
+    why = job.why()
+    assert "rank 2 was killed by SIGKILL" in why
+    assert "possibly for lack of memory" in why
+    assert "Connection" not in why
+    assert why.splitlines()[2] in job.stderr
+    assert len(why.splitlines()) <= 24
+
+
+def test_a_rank_that_is_slow_to_die_is_still_the_cause(user):
+    job = user.run(*TWO_BY_TWO, user.copy("faulty.py"), "raise-slowly", 3, code=1)
+    cause = job.status()["cause"]
+    assert (cause["kind"], cause["rank"], cause["message"]) == ("exception", 3, "rank 3 raised ValueError: bad batch")
+    assert "in die_slowly" in job.why()
+
+
+def test_a_rank_that_leaves_early_with_code_0_fails_the_run(user):
+    cause = user.run(*TWO_BY_TWO, user.copy("faulty.py"), "leave", 1, code=1).status()["cause"]
+    assert cause["message"] == "rank 1 exited with code 0 while its peers were still waiting for it"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "code"), [("kill", 137), ("raise", 1)])
+def test_the_rank_is_named_under_torchrun_too(user, fault, code):
+    job = user.run("--launcher", "torchrun", *TWO_BY_TWO, user.copy("faulty.py"), fault, 3, code=code)
+    assert job.status()["cause"]["rank"] == 3
+
+
+@pytest.fixture
+def small_memory_group():
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    parent, limit = ("memory" + own["memory"], "memory.limit_in_bytes") if "memory" in own else ("", "memory.max")
+    root = next(each for each in (Path("/sys/fs/cgroup", parent), Path("/sys/fs/cgroup/memory")) if each.exists())
+    group = root / f"phalanx-test-{os.getpid()}"
+    try:
+        group.mkdir()
+        (group / limit).write_text(str(300 * 2**20))
+    except OSError as error:
+        if group.exists():
+            group.rmdir()
+        pytest.skip(f"no memory control group can be made here: {error}")
+    yield group
+    group.rmdir()
+
+
+def test_out_of_memory_is_said_when_the_kernel_did_it(small_memory_group, user):
+    script = "import os, time; os.environ['RANK'] == '1' and [b'x' * 2**20 for _ in range(2000)]; time.sleep(600)"
+    join = lambda: (small_memory_group / "cgroup.procs").write_text("0")  # noqa: E731
+    done = user.phalanx("run", "--procs-per-node", 2, user.write("t.py", script), code=137, preexec_fn=join)
+    assert "rank 1 ran out of host memory and was killed by the kernel" in done.stderr
+    assert "possibly" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.root
+def test_a_full_shared_memory_gets_its_hint(user):
+    script = """
+        import torch
+        next(iter(torch.utils.data.DataLoader(torch.ones(8, 2**20), batch_size=8, num_workers=1, timeout=20)))
+    """
+    line = 'mount -t tmpfs -o size=1m none /dev/shm && exec python -m phalanx run "$0"'
+    command = ["unshare", "--mount", "sh", "-c", line, user.write("t.py", script)]
+    done = subprocess.run(command, cwd=user.project, env=user.env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Shared memory (/dev/shm) is probably too small" in done.stderr
+
+
+@pytest.mark.parametrize("lost", [LOST_GLOO, LOST_NCCL])
+def test_the_order_of_arrival_does_not_decide(lost):
+    cause = find_cause([raised(0, lost), raised(1, lost), raised(3, "KeyError: 'x'")], [], [], HOSTS)
+    assert (cause.rank, cause.node, cause.host, cause.followed_by) == (3, 1, "b", [0, 1])
+
+
+def test_a_connection_error_of_the_users_own_is_no_consequence():
+    cause = find_cause([raised(0, LOST_GLOO), raised(2, "ConnectionResetError: reset by peer")], [], [], HOSTS)
+    assert cause.rank == 2
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "advice"),
+    [
+        (raised(0, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB"), "out_of_memory", "batch"),
+        (raised(0, "MemoryError"), "out_of_memory", "more memory"),
+        (Failure(0, "a", 0, -9), "signal", "possibly"),
+        (Failure(0, "a", 0, -9, oom_killed=True), "out_of_memory", "more memory"),
+        (raised(0, "KeyError: 1", oom_killed=True), "exception", "Mend the error"),
+        (raised(0, "RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error."), "exception", "/dev/shm"),
+        (raised(0, "OSError: [Errno 28] No space left on device"), "exception", "disk is full"),
+    ],
+)
+def test_kinds_and_next_steps(failure, kind, advice):
+    cause = find_cause([failure], [], [], HOSTS)
+    assert cause.kind == kind
+    assert advice in next_step(cause, "abc")
