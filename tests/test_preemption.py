@@ -92,7 +92,7 @@ def test_a_save_longer_than_torchruns_30_seconds_completes(user, launcher):
 
 
 def test_sigterm_to_every_process_spares_loader_workers_and_the_warm_parent(user):
-    job = user.start(*TWO_BY_TWO, user.write("t.py", WITH_LOADERS))
+    job = user.start(*TWO_BY_TWO, "--grace", "1h", user.write("t.py", WITH_LOADERS))
     job.await_output("training", 4)
     agent = psutil.Process(job.agents()[1])
     node = [agent, *agent.children(recursive=True)]

@@ -37,5 +37,8 @@ if __name__ == "__main__":
     }
     for method in ("fork", "spawn") if os.environ.get("RANK", "0") == "0" else ():
         same[method] = [int(x) for x in DataLoader(Squares(), num_workers=1, multiprocessing_context=method)]
+    # Workers that are still alive at exit must not hold it up.
+    unfinished = iter(DataLoader(range(10**9), num_workers=1))
+    next(unfinished)
     print("same", json.dumps(same))
     print("random", torch.rand(1).item(), numpy.random.rand(), random.random())

@@ -21,6 +21,7 @@ _TIMED_OUT = re.compile(r"timed out|collective operation timeout|wait timeout", 
 _DEVICE_MEMORY = re.compile(r"OutOfMemoryError|(CUDA|HIP)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 _HOST_MEMORY = re.compile(r"^[\w.]*MemoryError|DefaultCPUAllocator: (can't allocate|not enough) memory")
 _WORKER_KILLED = re.compile(r"DataLoader worker .*(killed by signal: Killed|exited unexpectedly)")
+_ONLY_AN_EXIT = re.compile(r"SystemExit|[\w.]*ChildFailedError")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _TRACEBACK = "Traceback (most recent call last):"
 
@@ -60,7 +61,7 @@ class Failure:
 
 def in_flight(seen: list[Json], hosts: dict[int, str]) -> list[Failure]:
     """Errors that are still unwinding, in ranks whose peers have already failed because of them."""
-    raised = [s for s in seen if s.get("exception") and not s["exception"]["summary"].startswith("SystemExit")]
+    raised = [s for s in seen if s.get("exception") and not _ONLY_AN_EXIT.match(s["exception"]["summary"])]
     failures = [Failure(s["node"], hosts[s["node"]], s["rank"], None, s["exception"]) for s in raised]
     return [failure for failure in failures if not failure.is_consequence]
 

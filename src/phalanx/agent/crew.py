@@ -21,6 +21,7 @@ from phalanx.record.outcome import Kind
 _OUR_DOING = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _EXIT_AFTER_KILL = 10.0
 _LEFTOVER_PATIENCE = 2.0
+_LAUNCHER_PATIENCE = 2.0
 _PYTHON_STARTS_WITHIN = 2.0
 
 
@@ -102,7 +103,7 @@ class Crew:
                 self._tell("preempted", what=f"{who} received SIGTERM", rank=probe.rank)
         elif message["type"] == "raised":
             # An exception deeper down may yet be handled by whatever started that process.
-            is_rank = slot.child is not None and probe.pid == slot.child.pid
+            is_rank = launcher == "torch" and slot.child is not None and probe.pid == slot.child.pid
             if is_rank or (launcher == "torchrun" and probe.rank is not None):
                 self._report(slot, probe.rank, None, probe.exception)
 
@@ -252,6 +253,9 @@ class Crew:
         trainers = slot.trainers()
         # A rank that is already on its way out is left to print its traceback and run its exit handlers.
         targets = {probe.pid for probe in trainers if not probe.exception} if trainers else {slot.child.pid}
+        # A launcher whose workers have just ended is about to say how, which a signal would cut short.
+        lately = time.monotonic() - _LAUNCHER_PATIENCE
+        targets -= {pid for probe in slot.probes if probe.closed_at > lately for pid in probe.ancestors}
         targets -= slot.asked_to_stop | {probe.pid for probe in slot.probes if probe.exception}
         slot.asked_to_stop |= targets
         processes.send(targets, signal.SIGTERM)

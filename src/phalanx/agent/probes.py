@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +33,7 @@ class Probe:
     ancestors: set[int] = field(default_factory=set)
     counts: dict[str, int] = field(default_factory=dict)
     formed_group: bool = False
+    closed_at: float = -math.inf
     exception: Json | None = None
     answer: "asyncio.Future[object] | None" = None
 
@@ -99,6 +102,7 @@ class Probes:
                 probe.answer.set_result({"frames": message["frames"], "exception": message["exception"]})
             self._on_message(probe, message)
         if not probe.channel.open and probe in self._connected:
+            probe.closed_at = time.monotonic()
             self._connected.remove(probe)
             self._loop.remove_reader(probe.channel.socket)
             probe.channel.socket.close()

@@ -79,6 +79,7 @@ class Supervisor:
         self._quiet = QuietWatch(job, now)
         self._failures: dict[tuple[int, int | None], Failure] = {}
         self._finished: list[Failure] = []
+        self._exits = 0
         self._seen: list[Json] | None = None
         self._survey: Survey | None = None
         self._surveys = 0
@@ -250,6 +251,7 @@ class Supervisor:
             self._stop_after_failure()
 
     def _on_exited(self, node: int, member: Member, message: Json) -> None:
+        self._exits += 1
         # A zero exit counts only if it came unasked: Lightning exits 0 on SIGTERM, unfinished.
         if message["code"] == 0 and self.phase is not Phase.STOPPING:
             self._finished.append(Failure(node, member.hello["host"], message["rank"], 0))
@@ -283,7 +285,7 @@ class Supervisor:
                     then([stack for answer in survey.answers.values() for stack in answer], silent)
         if self.phase is Phase.RUNNING and self._all_succeeded():
             self._stop(_GRACE_AFTER_FAILURE, "finished")
-        elif self.phase is Phase.INQUIRING and len(self._finished) + len(self._failures) >= self._slots():
+        elif self.phase is Phase.INQUIRING and self._all_accounted_for():
             self._stop_after_failure()
         if self.phase is Phase.STOPPING and all(self._members[node].summary for node in present):
             self._enter(Phase.ENDED)
@@ -383,6 +385,11 @@ class Supervisor:
 
     def _all_succeeded(self) -> bool:
         return len(self._finished) == self._slots() and not self._failures
+
+    def _all_accounted_for(self) -> bool:
+        # Under another launcher, only its exit shows that no worker is left to hear of.
+        heard_of = len(self._finished) + len(self._failures) if self._job.launcher == "torch" else self._exits
+        return heard_of >= self._slots()
 
     def _culprits(self) -> list[Failure]:
         return [failure for failure in self._failures.values() if not failure.is_consequence]

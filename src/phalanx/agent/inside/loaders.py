@@ -40,7 +40,8 @@ def shield(dataloader: ModuleType) -> None:
             start_workers(self, *args, **kwargs)
         finally:
             for worker in getattr(self, "_workers", ()):
-                worker.terminate = functools.partial(_end, worker.pid)
+                # Both torch and multiprocessing's exit handler end a worker through this method.
+                worker._popen.terminate = functools.partial(_end, worker.pid)
 
     vars(handling)["_set_worker_signal_handlers"] = install_shielded_handlers
     iterator.__init__ = start_shielded_workers
