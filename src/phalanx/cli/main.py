@@ -11,6 +11,7 @@ from phalanx.errors import PhalanxError
 app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=run.RunCommand, context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run.run)

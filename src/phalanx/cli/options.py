@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
 
 
-def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+def _option(metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
 RunName = Annotated[str, typer.Argument(metavar="RUN", help='An id, a unique prefix of one, a name, or "last".')]
@@ -20,45 +20,43 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id and leave it running.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted, and stop.")]
 
-Nodes = Annotated[int | None, _option("Size", "N", "Number of nodes. Default: 1.", "--nodes", "--nnodes")]
+Nodes = Annotated[int | None, _option("N", "Number of nodes. Default: 1.", "--nodes", "--nnodes")]
 ProcsPerNode = Annotated[
     int | None,
-    _option("Size", "P", "Ranks on each node. Default: one a GPU, else 1.", "--procs-per-node", "--nproc-per-node"),
+    _option("P", "Ranks on each node. Default: one a GPU, else 1.", "--procs-per-node", "--nproc-per-node"),
 ]
-GpusPerNode = Annotated[int | None, _option("Size", "G", "GPUs for each node. Default: an equal share.")]
-Cpu = Annotated[bool | None, _option("Size", None, "Hide all GPUs, to rehearse a GPU job.", "--cpu/--no-cpu")]
+GpusPerNode = Annotated[int | None, _option("G", "GPUs for each node. Default: an equal share.")]
+Cpu = Annotated[bool | None, _option(None, "Hide all GPUs, to rehearse a GPU job.", "--cpu/--no-cpu")]
 
 Setup = Annotated[
     str | None,
-    _option("Environment", "COMMAND", "Run once a node, node 0 first. Its exports reach the ranks."),
+    _option("COMMAND", "Run once a node, node 0 first. Its exports reach the ranks."),
 ]
-Env = Annotated[list[str] | None, _option("Environment", "K=V", "Set a variable. Repeatable.", "--env", "-e")]
+Env = Annotated[list[str] | None, _option("K=V", "Set a variable. Repeatable.", "--env", "-e")]
 Links = Annotated[
     list[str] | None,
-    _option("Environment", "PATH[=SOURCE]", "Link a path in, instead of copying it.", "--link"),
+    _option("PATH[=SOURCE]", "Link a path in, instead of copying it.", "--link"),
 ]
 
-MaxRestarts = Annotated[int | None, _option("Failures", "N", "Restarts after the job's own failures. Default: 0.")]
-MaxPreemptions = Annotated[
-    int | None, _option("Failures", "N", "Restarts after preemption or a lost node. Default: 10.")
-]
-HangTimeout = Annotated[str | None, _option("Failures", "TIME", "Fail after this long with no progress.")]
-Grace = Annotated[str | None, _option("Failures", "TIME", "Time between SIGTERM and SIGKILL. Default: 60s.")]
-Time = Annotated[str | None, _option("Failures", "TIME", "Limit on the run's total time, as in 3d or 2:00:00.")]
+MaxRestarts = Annotated[int | None, _option("N", "Restarts after the job's own failures. Default: 0.")]
+MaxPreemptions = Annotated[int | None, _option("N", "Restarts after preemption or a lost node. Default: 10.")]
+HangTimeout = Annotated[str | None, _option("TIME", "Fail after this long with no progress.")]
+Grace = Annotated[str | None, _option("TIME", "Time between SIGTERM and SIGKILL. Default: 60s.")]
+Time = Annotated[str | None, _option("TIME", "Limit on the run's total time, as in 3d or 2:00:00.")]
 
 Launcher = Annotated[
     str | None,
-    _option("Start", "torch|node|torchrun", "Run once a rank (default), once a node, or in torchrun."),
+    _option("torch|node|torchrun", "Run once a rank (default), once a node, or in torchrun."),
 ]
-Preload = Annotated[list[str] | None, _option("Start", "MODULE", "Import this once a node, beside torch.")]
-NoPreload = Annotated[bool | None, _option("Start", None, "Start every rank cold.", "--no-preload")]
-HangWarning = Annotated[str | None, _option("Deadlines", "TIME", "Record stacks after this much quiet. Default: 5m.")]
+Preload = Annotated[list[str] | None, _option("MODULE", "Import this once a node, beside torch.")]
+NoPreload = Annotated[bool | None, _option(None, "Start every rank cold.", "--no-preload")]
+HangWarning = Annotated[str | None, _option("TIME", "Record stacks after this much quiet. Default: 5m.")]
 StartupTimeout = Annotated[
     str | None,
-    _option("Deadlines", "TIME", "Quiet allowed at the start. Default: 3 times the limit, at least 30s."),
+    _option("TIME", "Quiet allowed at the start. Default: 3 times the limit, at least 30s."),
 ]
-JoinTimeout = Annotated[str | None, _option("Deadlines", "TIME", "Time for all nodes to join. Default: 5m.")]
-HeartbeatTimeout = Annotated[str | None, _option("Deadlines", "TIME", "Silence that makes a node lost. Default: 15s.")]
+JoinTimeout = Annotated[str | None, _option("TIME", "Time for all nodes to join. Default: 5m.")]
+HeartbeatTimeout = Annotated[str | None, _option("TIME", "Silence that makes a node lost. Default: 15s.")]
 
 
 def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callable[[str], str]) -> "JobSpec":

@@ -4,6 +4,7 @@ import os
 import shutil
 import textwrap
 import time
+from collections.abc import Sequence
 from typing import TextIO
 
 from phalanx.cli.terminal import STATE_COLOURS, paint, print_fields
@@ -43,7 +44,7 @@ def headline(status: Status, stream: TextIO) -> str:
     return f"{text}: {status.reason}" if status.reason else text
 
 
-def print_why(why: Explanation, stream: TextIO) -> None:
+def print_why(why: Explanation, stream: TextIO, closing: Sequence[tuple[str, str]] = ()) -> None:
     print(headline(why.status, stream), file=stream)
     if why.status.cause:
         _print_cause(why.status.cause, stream)
@@ -55,17 +56,17 @@ def print_why(why: Explanation, stream: TextIO) -> None:
     fields += [("next", why.next_step)] if why.next_step else []
     width = max(40, shutil.get_terminal_size((110, 24)).columns - 16)
     wrap = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
-    print_fields([(label, wrap.fill(text) if stream.isatty() else text) for label, text in fields], stream)
+    wrapped = [(label, wrap.fill(text) if stream.isatty() else text) for label, text in fields]
+    print_fields([*wrapped, *closing], stream)
 
 
 def print_closing(why: Explanation, run: Run, stream: TextIO) -> None:
     status = why.status
     print(file=stream)
-    print_why(why, stream)
     took = duration((status.ended or time.time()) - run.launch.request().get("submitted", status.created))
     fields = [("took", took + (f"; {status.attempts} attempts in all" if status.attempts > 1 else ""))]
     fields += [("outputs", status.work_dir + _new_files(run)), ("logs", f"phalanx logs {status.id}")]
-    print_fields(fields, stream)
+    print_why(why, stream, fields)
 
 
 def _print_cause(cause: Cause, stream: TextIO) -> None:
