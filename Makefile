@@ -1,0 +1,33 @@
+# Each target installs what it needs into .venv. All it takes is Python 3.10 or later, and make.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+WORKERS ?= 2
+
+.PHONY: demo test test-slow lint campaign bench
+
+demo: .venv/.has-demo
+	cd examples && phalanx run --nodes 2 --procs-per-node 2 --cpu digits.py
+
+test: .venv/.has-test
+	.venv/bin/pytest -n $(WORKERS) -m "not slow"
+
+test-slow: .venv/.has-test
+	.venv/bin/pytest -n $(WORKERS) -m slow
+
+lint: .venv/.has-lint .venv/.has-test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+campaign: .venv/.has-test
+	.venv/bin/python tests/campaign.py --faults 200
+
+bench: .venv/.has-bench
+	cd benchmarks && for name in start recover overhead; do python $$name.py || exit; done
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-%: pyproject.toml | .venv/pyvenv.cfg
+	.venv/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,93 @@
+"""What the benchmarks share: starting a contender, taking turns, and printing ratios."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+JOBS = Path(__file__).parent / "jobs"
+PHALANX = ["phalanx", "run", "--cpu"]
+TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1"]
+
+
+class FirstStep(NamedTuple):
+    time: float
+    rank: int
+    pid: int
+
+
+class Contender:
+    """A launcher at work. `{folder}` in its command is a fresh folder for the job's notes."""
+
+    def __init__(self, folder, command, env):
+        self.folder = folder
+        self.env = {
+            **os.environ,
+            "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+            "PHALANX_HOME": str(folder / "home"),
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            **env,
+        }
+        self.began = time.time()
+        with (folder / "output").open("w") as output:
+            words = [str(word).replace("{folder}", str(folder)) for word in command]
+            self.process = subprocess.Popen(words, cwd=JOBS, env=self.env, stdout=output, stderr=output)
+
+    def first_steps(self, count):
+        """Wait until `count` ranks, over all attempts, have taken their first step."""
+        while True:
+            ended = self.process.poll() is not None
+            notes = [path.name.split("-") for path in self.folder.glob("first-*")]
+            if len(notes) >= count:
+                return sorted(FirstStep(float(at), int(rank), int(pid)) for _, rank, pid, at in notes)
+            if ended or time.time() - self.began > 600:
+                self._give_up()
+            time.sleep(0.1)
+
+    def finish(self):
+        if self.process.wait():
+            self._give_up()
+
+    def end(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            tree = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.terminate()
+            for left in psutil.wait_procs(tree, timeout=10)[1]:
+                left.kill()
+        self.process.kill()
+        self.process.wait()
+
+    def _give_up(self):
+        raise SystemExit(f"{self.process.args} failed:\n{(self.folder / 'output').read_text()[-3000:]}")
+
+
+@contextlib.contextmanager
+def started(command, **env):
+    with tempfile.TemporaryDirectory() as folder:
+        contender = Contender(Path(folder), command, env)
+        try:
+            yield contender
+        finally:
+            contender.end()
+
+
+def compare(title, unit, measures, rounds, baseline):
+    """Run the measures in turn, so that a drift of the machine falls on all alike, and print their medians."""
+    results = {name: [] for name in measures}
+    for _ in range(rounds):
+        for name, measure in measures.items():
+            results[name].append(measure())
+    print(f"\n{title} (median of {rounds})")
+    for name, values in results.items():
+        median = statistics.median(values)
+        ratio = median / statistics.median(results[baseline])
+        print(f"  {name:24}{median:9.3f} {unit}  {ratio:6.3f}x {baseline}   ({min(values):.3f} to {max(values):.3f})")
+    sys.stdout.flush()
