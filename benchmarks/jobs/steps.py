@@ -27,3 +27,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     train(sys.argv[1], int(sys.argv[2]))
     dist.destroy_process_group()
+    time.sleep(0.1)  # Or gloo's threads now and then abort the process as it exits.

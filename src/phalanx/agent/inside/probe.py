@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any
@@ -22,6 +23,7 @@ STACK_SIGNAL = signal.SIGURG
 """Asks for a stack when C code holds the interpreter. A process without the probe ignores it."""
 
 _INTERVAL = 0.5
+_LET_THREADS_FINISH = 0.03
 _probe: "_Probe | None" = None
 
 
@@ -160,6 +162,9 @@ class _Probe:
             with self._busy:
                 self._active = False
                 self._tell_news()
+            # gloo's threads abort the process too, if they still want the interpreter lock when it ends.
+            if "torch" in sys.modules:
+                time.sleep(_LET_THREADS_FINISH)
 
     def _leave_to_parent(self) -> None:
         global _probe
