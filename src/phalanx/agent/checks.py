@@ -29,6 +29,7 @@ version = path and os.path.exists(path) and re.search("__version__ = .([^'\\"]+)
 print({_MARK!r} + json.dumps(dict(
     python="%d.%d.%d" % sys.version_info[:3],
     torch=version.group(1) if version else None,
+    readers=[name for name in ("pyarrow", "s3fs") if importlib.util.find_spec(name)],
     hooked="phalanx.agent.inside.entry" in sys.modules,
 )))
 """
@@ -88,6 +89,14 @@ async def ask_python(context: Context, interpreter: list[str], env: Env) -> Json
     )
     marked = [line for line in (answer or "").splitlines() if line.startswith(_MARK)]
     return dict(json.loads(marked[0].removeprefix(_MARK))) if marked else {}
+
+
+def can_read_datasets(context: Context, python: Json) -> None:
+    for name, location in context.job.datasets.items():
+        needed = ["pyarrow", "s3fs"] if location.startswith("s3://") else ["pyarrow"]
+        if missing := [module for module in needed if module not in python.get("readers", needed)]:
+            advice = f"pip install {' '.join(missing)}"
+            raise context.fault(Kind.CHECK_FAILED, f"the job's Python cannot read the dataset {name}; {advice}")
 
 
 async def list_gpus(context: Context, env: Env) -> str | None:

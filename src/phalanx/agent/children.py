@@ -35,6 +35,11 @@ class Children:
         keep_fds: Sequence[int] = (),
         outlive_agent: bool = False,
     ) -> Child:
+        def prepare() -> None:
+            processes.lead_group()
+            if not outlive_agent:
+                processes.die_with_parent()
+
         popen = subprocess.Popen(
             command,
             env=env,
@@ -43,8 +48,7 @@ class Children:
             stdout=output,
             stderr=output,
             pass_fds=keep_fds,
-            start_new_session=True,
-            preexec_fn=None if outlive_agent else processes.die_with_parent,
+            preexec_fn=prepare,
         )
         self._popens[popen.pid] = popen
         return self.watch(popen.pid)

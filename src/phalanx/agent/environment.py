@@ -1,5 +1,6 @@
 """The variables that set-up commands, launchers and ranks see."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -70,6 +71,8 @@ def for_command(after_setup: Env, launch: Launch, job: Job, node: int, interface
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(launch.runtime_dir), env.get("PYTHONPATH")]))
     if job.source_dir:
         env["PHALANX_SOURCE_DIR"] = job.source_dir
+    if job.datasets:
+        env["PHALANX_DATASETS"] = json.dumps(job.datasets)
     if interface and not env.get("GLOO_SOCKET_IFNAME"):
         env["GLOO_SOCKET_IFNAME"] = interface
     if job.launcher == "torch":

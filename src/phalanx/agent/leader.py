@@ -18,7 +18,7 @@ from phalanx.record.folder import Attempt
 from phalanx.record.outcome import EXIT_PREEMPTED, EXIT_TIMED_OUT, Cause, Kind, Outcome, State
 from phalanx.record.words import duration
 
-_TICK = 0.1
+_TICK = 0.25
 _LONGEST_TICK = 1.0
 _SPARE_HANDSHAKES = 64
 

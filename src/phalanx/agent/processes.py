@@ -122,6 +122,11 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def lead_group() -> None:
+    """Not a session: Linux schedules each session apart, which slows ranks that wake each other at every step."""
+    os.setpgid(0, 0)
+
+
 def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -30,6 +30,7 @@ _MOST_FILES = 300
 @dataclass
 class Reading:
     imports_torch: bool = False
+    imports_train: bool = False
     obstacle: str | None = None
     """Why ranks cannot be forked with torch already imported."""
     sets_compiler: bool = False
@@ -103,6 +104,7 @@ class _Reader:
                 continue
             if _IMPORTS_TORCH.fullmatch(top) or dotted.startswith("phalanx.train"):
                 self.reading.imports_torch = True
+                self.reading.imports_train |= top == "phalanx"
                 self._in_prologue &= not surely_runs
             elif prefix or alias.asname:
                 names[alias.asname or alias.name] = dotted

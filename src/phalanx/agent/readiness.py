@@ -83,6 +83,7 @@ class Readiness:
         parsed = command.parse_python(self.command)
         interpreter = parsed.interpreter if parsed else [command.default_python(self.env)]
         self.python = await checks.ask_python(context, interpreter, self.env)
+        checks.can_read_datasets(context, self.python)
 
     def _output(self, attempt: Attempt, source: str) -> Output:
         self.outputs.append(self._context.output(attempt, source, self._context.node))

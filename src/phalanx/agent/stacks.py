@@ -12,7 +12,7 @@ _STATES = {
     "exiting": "exiting",
     "opaque": "not running Python that can be inspected",
 }
-_WAITS_FOR_PEERS = re.compile(r"torch/(distributed/|nn/parallel/|autograd/graph)")
+_WAITS_FOR_PEERS = re.compile(r"torch/(distributed/|nn/parallel/|autograd/graph)|phalanx/train/peers")
 _PLUMBING = re.compile(r"<frozen |/phalanx/agent/inside/|torch/distributed/c10d_logger")
 _SHOWN_FRAMES = 8
 
@@ -84,6 +84,8 @@ def _frames(stack: Json) -> list[tuple[str, int, str]]:
     short = []
     for file, line, function in stack["frames"]:
         if not _PLUMBING.search(file):
-            file = re.sub(r"^.*/(?:(?:site|dist)-packages|lib/python[\d.]+)/([^/]+)", r"<\1>", file)
+            file = re.sub(
+                r"^.*/(?:(?:site|dist)-packages|lib/python[\d.]+|launches/\d+/runtime)/([^/]+)", r"<\1>", file
+            )
             short.append((re.sub(r"^.*/runs/[^/]+/work/", "", file), line, function))
     return short

@@ -37,6 +37,8 @@ def modules_to_preload(context: Context, command: Sequence[str], python: Json) -
     if python["torch"] and (reading.imports_torch or job.preload):
         # Building an optimizer imports the compiler, which takes as long again as torch itself.
         modules[:0] = ["torch"] if reading.sets_compiler else ["torch", "torch._dynamo"]
+    if "torch._dynamo" in modules and reading.imports_train:
+        modules.insert(2, "phalanx.train")
     if not modules:
         raise Cold
     if reading.obstacle:

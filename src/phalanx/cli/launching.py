@@ -119,6 +119,7 @@ def _print_plan(prepared: Prepared, as_json: bool) -> None:
         ),
         ("setup", (job.setup or "").strip()),
         ("env", "\n".join(f"{name}={shlex.quote(value)}" for name, value in job.env.items())),
+        ("datasets", "\n".join(f"{name}={location}" for name, location in job.datasets.items())),
         ("budgets", f"{counted(job.max_restarts, 'restart')}, {counted(job.max_preemptions, 'preemption')}"),
         (
             "limits",

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from phalanx import __version__
-from phalanx.cli import cancel, logs, ls, resume, rm, run, shell, stacks, status, wait, why
+from phalanx.cli import cancel, logs, ls, metrics, resume, rm, run, shell, stacks, status, wait, why
 from phalanx.errors import PhalanxError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for command in (
     status.status,
     wait.wait,
     logs.logs,
+    metrics.metrics,
     why.why,
     stacks.stacks,
     cancel.cancel,

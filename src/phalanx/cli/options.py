@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from phalanx.errors import PhalanxError
-
 if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
+
+
+_ADD_UP = {"env", "links", "datasets"}
 
 
 def _option(metavar: str | None, text: str, *names: str) -> Any:
@@ -38,6 +39,10 @@ Links = Annotated[
     _option("PATH[=SOURCE]", "Link a path in, instead of copying it.", "--link"),
 ]
 
+Datasets = Annotated[
+    list[str] | None, _option("NAME=LOCATION", "Name Parquet files, for get_dataset_shard. Repeatable.", "--dataset")
+]
+
 MaxRestarts = Annotated[int | None, _option("N", "Restarts after the job's own failures. Default: 0.")]
 MaxPreemptions = Annotated[int | None, _option("N", "Restarts after preemption or a lost node. Default: 10.")]
 HangTimeout = Annotated[str | None, _option("TIME", "Fail after this long with no progress.")]
@@ -60,23 +65,20 @@ HeartbeatTimeout = Annotated[str | None, _option("TIME", "Silence that makes a n
 
 
 def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callable[[str], str]) -> "JobSpec":
-    """The spec that `base` gives once the flags in `params` override it. Variables and links add up."""
-    from phalanx.job.spec import JobSpec, build, parse_assignments
+    """The spec that `base` gives once the flags in `params` override it. Variables, links and datasets add up."""
+    from phalanx.job.spec import JobSpec, build
 
     flags = {key: value for key, value in params.items() if key in JobSpec.model_fields and value not in (None, (), [])}
     flags = {key: list(value) if isinstance(value, tuple) else value for key, value in flags.items()}
     values = {**base, **flags}
     if flags.get("no_preload") and "preload" not in flags:
         values.pop("preload", None)
-    if base.keys() & flags.keys() & {"env", "links"}:
-        inherited = build({key: base.get(key, []) for key in ("env", "links")} | {"command": "true"}, origin)
-        values["links"] = inherited.links + flags.get("links", [])
-        try:
-            values["env"] = inherited.env | parse_assignments(flags.get("env", []))
-        except ValueError as error:
-            raise PhalanxError(f"--env: {error}") from None
 
     def flag(key: str) -> str:
-        return "--link" if key == "links" else f"--{key.replace('_', '-')}"
+        return f"--{key.removesuffix('s') if key in _ADD_UP else key.replace('_', '-')}"
 
+    for key in base.keys() & flags.keys() & _ADD_UP:
+        inherited = getattr(build({key: base[key], "command": "true"}, origin), key)
+        added = getattr(build({key: flags[key], "command": "true"}, flag), key)
+        values[key] = inherited + added if isinstance(inherited, list) else inherited | added
     return build(values, lambda key: flag(key) if key in flags else origin(key))

@@ -14,7 +14,7 @@ from phalanx.runs.run import POLL_INTERVAL, Run
 
 _COLOURS = ("cyan", "green", "magenta", "blue", "yellow", "bright_cyan", "bright_green", "bright_magenta")
 _LONGEST_BAR_PAUSE = 30.0
-_SLOWEST_POLL = 0.25
+_SLOWEST_POLL = 0.5
 
 
 class LogPrinter:

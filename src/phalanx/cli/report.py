@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from phalanx.cli.terminal import STATE_COLOURS, paint, print_fields
+from phalanx.record.files import Json
 from phalanx.record.job import Job
 from phalanx.record.outcome import Cause, State
 from phalanx.record.words import counted, duration, numbered
+from phalanx.runs import history
 from phalanx.runs.explain import Explanation
 from phalanx.runs.run import Run
 from phalanx.runs.status import Status
@@ -44,6 +46,11 @@ def headline(status: Status, stream: TextIO) -> str:
     return f"{text}: {status.reason}" if status.reason else text
 
 
+def describe_steps(steps: Json) -> str:
+    redone = f", {steps['redone']:,} more redone" if steps["redone"] else ""
+    return f"{steps['kept']:,}{redone}; goodput {steps['goodput']:.1%}"
+
+
 def print_why(why: Explanation, stream: TextIO, closing: Sequence[tuple[str, str]] = ()) -> None:
     print(headline(why.status, stream), file=stream)
     if why.status.cause:
@@ -65,6 +72,8 @@ def print_closing(why: Explanation, run: Run, stream: TextIO) -> None:
     print(file=stream)
     took = duration((status.ended or time.time()) - run.launch.request().get("submitted", status.created))
     fields = [("took", took + (f"; {status.attempts} attempts in all" if status.attempts > 1 else ""))]
+    if steps := history.steps(run.record, history.time_spent(run.record, status.state.live)):
+        fields += [("steps", describe_steps(steps))]
     fields += [("outputs", status.work_dir + _new_files(run)), ("logs", f"phalanx logs {status.id}")]
     print_why(why, stream, fields)
 

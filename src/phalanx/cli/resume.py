@@ -21,6 +21,7 @@ def resume(
     setup: options.Setup = None,
     env: options.Env = None,
     links: options.Links = None,
+    datasets: options.Datasets = None,
     max_restarts: options.MaxRestarts = None,
     max_preemptions: options.MaxPreemptions = None,
     hang_timeout: options.HangTimeout = None,

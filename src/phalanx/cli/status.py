@@ -10,8 +10,8 @@ from phalanx.record.words import duration, size
 
 def status(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
     """Show a run's state, where its time went, its attempts, and what its nodes used."""
-    from phalanx.cli.report import headline, shape
-    from phalanx.runs import history
+    from phalanx.cli.report import describe_steps, headline, shape
+    from phalanx.runs import history, training
     from phalanx.runs.find import find
 
     found = find(run)
@@ -22,21 +22,22 @@ def status(run: options.RunName = "last", as_json: options.AsJson = False) -> No
         history.usage(found.record),
         history.warnings(found.record),
     )
+    steps, straggler = history.steps(found.record, spent), training.straggler(found.record)
     if as_json:
         more = {"seconds": spent, "history": attempts, "usage": usage, "warnings": warnings}
-        return terminal.print_json(now.to_json() | more)
+        return terminal.print_json(now.to_json() | more | {"steps": steps, "straggler": straggler})
     job = found.launch.job()
     print(headline(now, sys.stdout))
+    shares = [f"{phase} {duration(t)}" for phase, t in spent.items() if t or phase not in ("redone", "checkpoints")]
     fields = [
         *([("cause", f"{now.cause.message}\nmore with `phalanx why {now.id}`")] if now.cause else []),
         *(("warning", text) for text in warnings),
         ("command", shlex.join(job.command)),
         ("on", f"{now.target}, {shape(job)}"),
         ("created", f"{datetime.fromtimestamp(now.created):%Y-%m-%d %H:%M:%S}"),
-        (
-            "time",
-            f"{duration(sum(spent.values()))}: " + ", ".join(f"{k} {duration(v)}" for k, v in spent.items()),
-        ),
+        ("time", f"{duration(sum(spent.values()))}: {', '.join(shares)}"),
+        *([("steps", describe_steps(steps))] if steps else []),
+        *([("straggler", _describe_straggler(straggler, job.procs_per_node))] if straggler else []),
         ("outputs", now.work_dir),
     ]
     terminal.print_fields(fields, sys.stdout)
@@ -50,6 +51,12 @@ def status(run: options.RunName = "last", as_json: options.AsJson = False) -> No
         header = ("NODE", "CPU CORES", "PEAK MEMORY", *gpu_columns)
         terminal.print_table(header, [_usage_row(node)[: len(header)] for node in usage], indent="  ")
     return None
+
+
+def _describe_straggler(straggler: Json, procs_per_node: int) -> str:
+    rank, what = straggler["rank"], "waits for data" if straggler["in"] == "data" else "computes"
+    late, step = (f"{straggler[key] * 1000:,.1f} ms" for key in ("seconds_late", "step_seconds"))
+    return f"rank {rank} on node {rank // procs_per_node} {what} {late} longer than its peers, in steps of {step}"
 
 
 def _attempt_row(attempt: Json, live: bool) -> tuple[str, ...]:

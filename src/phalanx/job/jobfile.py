@@ -11,7 +11,7 @@ import yaml
 from phalanx.errors import PhalanxError
 
 LARGEST = 1024 * 1024
-_SINGULARS = {"link": "links"}
+_SINGULARS = {"link": "links", "dataset": "datasets"}
 _NOTHING = ("", "~", "null", "Null", "NULL")
 
 

@@ -42,6 +42,7 @@ class JobSpec(BaseModel):
     no_preload: bool = False
     env: dict[str, str] = {}
     links: _Names = []
+    datasets: dict[str, str] = {}
     max_restarts: int = Field(0, ge=0)
     max_preemptions: int = Field(10, ge=0)
     grace: Annotated[float, Field(ge=0, allow_inf_nan=False), _seconds(True)] = 60
@@ -74,7 +75,7 @@ class JobSpec(BaseModel):
     def _join_lines(cls, value: Any) -> Any:
         return "\n".join(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
 
-    @field_validator("env", mode="before")
+    @field_validator("env", "datasets", mode="before")
     @classmethod
     def _read_assignments(cls, value: Any) -> Any:
         return parse_assignments(value) if isinstance(value, list) else value
@@ -100,7 +101,7 @@ class JobSpec(BaseModel):
                 raise ValueError(f"{path} lies inside another link; remove one of the two")
         return links
 
-    @field_validator("command", "setup", "env", "links", "preload")
+    @field_validator("command", "setup", "env", "links", "preload", "datasets")
     @classmethod
     def _has_no_nul(cls, value: Any) -> Any:
         texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value or ""]

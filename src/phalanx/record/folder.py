@@ -45,10 +45,10 @@ class RunFolder:
     def attempt(self, number: int) -> "Attempt":
         return Attempt(self, number)
 
-    def attempts(self) -> list["Attempt"]:
-        """The attempts that a leader has claimed, oldest first."""
+    def attempts(self, claimed_only: bool = True) -> list["Attempt"]:
+        """Oldest first. A script that runs without Phalanx leaves one that no leader has claimed."""
         found = (self.attempt(number) for number in _numbers(self.path / "attempts"))
-        return [attempt for attempt in found if attempt.claim_file.exists()]
+        return [attempt for attempt in found if not claimed_only or attempt.claim_file.exists()]
 
 
 @dataclass(frozen=True)
@@ -165,6 +165,10 @@ class Attempt:
     def outcome_file(self) -> Path:
         return self.path / "outcome.json"
 
+    @property
+    def progress_file(self) -> Path:
+        return self.path / "progress.json"
+
     def log_file(self, source: str, index: int) -> Path:
         """`source` is "rank", "node" (a launcher or the warm parent) or "setup"."""
         return self.path / f"{source}-{index}.log"
@@ -173,11 +177,21 @@ class Attempt:
         """Where torch's `@record` writes, as under torchrun."""
         return self.path / f"error-{rank}.json"
 
+    def metrics_file(self, rank: int) -> Path:
+        return self.path / f"metrics-{rank}.jsonl"
+
+    def training_file(self, rank: int) -> Path:
+        return self.path / f"training-{rank}.jsonl"
+
     def usage_file(self, node: int) -> Path:
         return self.path / f"usage-{node}.jsonl"
 
     def unreachable_file(self, node: int) -> Path:
         return self.path / f"unreachable-{node}.json"
+
+    def indices(self, kind: str) -> list[int]:
+        """The ranks or nodes that have a file of this kind: "metrics", "training" or "usage"."""
+        return sorted(int(path.stem.rpartition("-")[2]) for path in self.path.glob(f"{kind}-*.jsonl"))
 
     def claim(self) -> Json:
         return read_json(self.claim_file) or {}

@@ -18,6 +18,7 @@ class Job:
     no_preload: bool = False
     env: dict[str, str] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
+    datasets: dict[str, str] = field(default_factory=dict)
     source_dir: str | None = None
     max_restarts: int = 0
     max_preemptions: int = 10

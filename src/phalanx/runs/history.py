@@ -6,21 +6,39 @@ from pathlib import Path
 
 from phalanx.record.files import Json, read_json_lines
 from phalanx.record.folder import Attempt, Launch, RunFolder
+from phalanx.runs import training
 
-PHASES = ("queue", "startup", "running", "recovery")
+PHASES = ("queue", "startup", "running", "recovery", "redone", "checkpoints")
 
 
 def time_spent(record: RunFolder, live: bool) -> dict[str, float]:
     """Seconds in each phase. They add up to the run's wall time, less any pause before a `resume`."""
     spent = dict.fromkeys(PHASES, 0.0)
-    launches = record.launches()
+    launches, stretches = record.launches(), training.stretches(record)
     for launch in launches:
-        marks = _marks(launch)
+        marks = _marks(launch, stretches)
         result = launch.result()
         end = result.ended if result else time.time() if live and launch is launches[-1] else marks[-1][0]
         for (began, phase), (ended, _) in zip(marks, [*marks[1:], (end, "")], strict=True):
             spent[phase] += max(0.0, ended - began)
+    spent["redone"] = sum(stretch.redone_seconds for stretch in stretches.values())
+    for attempt in record.attempts():
+        stretch = stretches.get(attempt.number)
+        spent["checkpoints"] += stretch.stall_seconds if stretch else training.report_stalls(attempt)
+    spent["running"] = max(0.0, spent["running"] - spent["redone"] - spent["checkpoints"])
     return spent
+
+
+def steps(record: RunFolder, spent: dict[str, float]) -> Json | None:
+    """Goodput is the share of the time outside the queue that went into steps that were kept."""
+    if not (stretches := training.stretches(record).values()):
+        return None
+    redone = sum(stretch.redone_steps for stretch in stretches)
+    return {
+        "kept": sum(stretch.steps for stretch in stretches) - redone,
+        "redone": redone,
+        "goodput": spent["running"] / (sum(spent.values()) - spent["queue"] or 1),
+    }
 
 
 def attempts(record: RunFolder) -> list[Json]:
@@ -28,7 +46,8 @@ def attempts(record: RunFolder) -> list[Json]:
 
 
 def warnings(record: RunFolder) -> list[str]:
-    events = (event for attempt in record.attempts() for event in attempt.events())
+    files = (file for attempt in record.attempts() for file in (attempt.events_file, attempt.training_file(0)))
+    events = (event for file in files for event in read_json_lines(file))
     return list(dict.fromkeys(event["text"] for event in events if event.get("event") == "warning"))
 
 
@@ -36,8 +55,8 @@ def usage(record: RunFolder) -> list[Json]:
     """For each node, its mean CPU and GPU use and its peak memory, over all attempts."""
     files: dict[int, list[Path]] = {}
     for attempt in record.attempts():
-        for path in attempt.path.glob("usage-*.jsonl"):
-            files.setdefault(int(path.stem.removeprefix("usage-")), []).append(path)
+        for node in attempt.indices("usage"):
+            files.setdefault(node, []).append(attempt.usage_file(node))
     return [each for node, paths in sorted(files.items()) if (each := _node_usage(node, paths))]
 
 
@@ -55,7 +74,7 @@ def _node_usage(node: int, paths: list[Path]) -> Json | None:
     }
 
 
-def _marks(launch: Launch) -> list[tuple[float, str]]:
+def _marks(launch: Launch, stretches: dict[int, training.Stretch]) -> list[tuple[float, str]]:
     """The moments at which a launch passed from one phase to another."""
     marks = [(launch.request().get("submitted", 0.0), "queue")]
     all_attempts = launch.attempts()
@@ -63,7 +82,10 @@ def _marks(launch: Launch) -> list[tuple[float, str]]:
         if len(marks) == 1:
             marks.append((attempt.claim()["time"], "startup"))
         times = {event.get("event"): event["time"] for event in attempt.events()}
-        if "running" in times:
+        # Where steps are counted, loading the model and the checkpoint is not yet running.
+        if stretch := stretches.get(attempt.number):
+            marks.append((stretch.began, "running"))
+        elif "running" in times and (not stretches or attempt.number < min(stretches)):
             marks.append((times["running"], "running"))
         outcome = attempt.outcome()
         if outcome and attempt is not all_attempts[-1]:

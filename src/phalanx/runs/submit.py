@@ -1,5 +1,6 @@
 """From a spec to a run. `prepare` checks everything and changes nothing; `submit` sends what it prepared."""
 
+import glob
 import os
 import secrets
 import shutil
@@ -91,7 +92,10 @@ def _prepare(spec: JobSpec, source_dir: Path, launch: Launch, kept: Job | None) 
     command = kept.command if kept else commands.localize(commands.to_arguments(spec.command), source_dir)
     links = {**(kept.links if kept else {}), **_links(spec, source_dir)}
     chosen = {key: value for key, value in spec.model_dump().items() if value is not None}
-    job = Job.from_json({**chosen, "command": command, "links": links, "source_dir": str(source_dir)})
+    datasets = {name: _dataset_location(name, spec, source_dir) for name in spec.datasets}
+    job = Job.from_json(
+        chosen | {"command": command, "links": links, "datasets": datasets, "source_dir": str(source_dir)}
+    )
     plan = backend.plan(spec, job, launch, backend.capacity())
     warnings = list(plan.warnings)
     if commands.is_launcher(command) and spec.launcher != "node":
@@ -101,7 +105,7 @@ def _prepare(spec: JobSpec, source_dir: Path, launch: Launch, kept: Job | None) 
         # A set-up command may be what provides the program or the script.
         if not spec.setup:
             commands.require_runnable(command, source_dir, {**os.environ, **spec.env})
-        code = _survey(command, source_dir, links, bool(spec.setup), warnings)
+        code = _survey(command, source_dir, [*links, *datasets.values()], bool(spec.setup), warnings)
         if "data/" in code.left_out and not any(PurePosixPath(name).parts[0] == "data" for name in links):
             code.left_out.remove("data/")
             plan = replace(plan, job=replace(plan.job, links={**links, "data": str(source_dir / "data")}))
@@ -109,7 +113,7 @@ def _prepare(spec: JobSpec, source_dir: Path, launch: Launch, kept: Job | None) 
 
 
 def _survey(
-    command: list[str], source_dir: Path, links: dict[str, str], has_setup: bool, warnings: list[str]
+    command: list[str], source_dir: Path, not_code: list[str], has_setup: bool, warnings: list[str]
 ) -> Snapshot:
     script = commands.script_of(command)
     if script and os.path.isabs(script):
@@ -118,7 +122,7 @@ def _survey(
         script = None
     elif script and has_setup and not (source_dir / script).exists():
         warnings.append(f"{script} does not exist in {source_dir}; the job fails unless its set-up creates it")
-    skip = {home(), runs_dir(), *(source_dir / name for name in links)}
+    skip = {home(), runs_dir(), *(source_dir / name for name in not_code)}
     return snapshot.survey(source_dir, skip, script and os.path.normpath(script))
 
 
@@ -131,6 +135,17 @@ def _links(spec: JobSpec, source_dir: Path) -> dict[str, str]:
             raise PhalanxError(f"Cannot link {name}: {path} does not exist. Create it, or give --link {name}=SOURCE.")
         links[str(PurePosixPath(name))] = str(path)
     return links
+
+
+def _dataset_location(name: str, spec: JobSpec, source_dir: Path) -> str:
+    """A path is read where it is, never copied."""
+    location = spec.datasets[name]
+    if "://" in location:
+        return location
+    path = os.path.normpath(source_dir / os.path.expanduser(location))
+    if not location or not (spec.setup or os.path.exists(path) or glob.glob(path)):
+        raise PhalanxError(f"The dataset {name} is not at {path}. Give a Parquet file, a folder of them, or a URL.")
+    return path
 
 
 def _write_launch(launch: Launch, prepared: Prepared) -> None:

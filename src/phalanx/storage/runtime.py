@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-TRAVELLING = ("agent", "record")
+TRAVELLING = ("agent", "record", "train")
 
 
 def write(folder: Path) -> None:

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import faulthandler
 import os
+import re
 import select
 import signal
 import socket
@@ -180,7 +181,7 @@ def _describe(error: BaseException) -> dict[str, str]:
     import traceback
 
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if "-packages/" not in frame.filename] or frames
+    own = [frame for frame in frames if not re.search("-packages/|/runtime/phalanx/", frame.filename)] or frames
     summary = next(line for line in traceback.format_exception_only(error) if not line.startswith(" "))
     return {
         "summary": summary.strip()[:2000],

@@ -36,12 +36,14 @@ def serve(request: str) -> None:
     channel.socket.set_inheritable(False)
     processes.adopt_orphans()
     handlers = {number: signal.signal(number, _disregard) for number in _MEANT_FOR_RANKS}
+    gc.disable()  # Collecting takes an eighth of the time of the import, and finds next to nothing.
     read_at_import, obstacle = _preload(settings)
     if obstacle:
         channel.send("unfit", reason=obstacle)
         os._exit(0)
     # The collector would otherwise touch every object in every rank, copying the pages that they share.
     gc.freeze()
+    gc.enable()
     channel.send("ready")
     order = _fork_on_demand(channel)
     for number, handler in handlers.items():
@@ -135,7 +137,7 @@ def _fork_on_demand(channel: Channel) -> Json:
                 channel.socket.close()
                 os.close(wake)
                 os.close(wake_in)
-                os.setsid()
+                processes.lead_group()
                 processes.die_with_parent()
                 return _host_store(listener) if listener else order
             if listener:

@@ -15,7 +15,8 @@ from phalanx.backends.local.backend import agent_command
 from phalanx.record.folder import Launch
 from phalanx.record.outcome import EXIT_PREEMPTED, Cause, Kind, Outcome, State
 
-_TICK = 0.1
+_TICK = 0.5
+_TICK_WHILE_CLOSING = 0.005
 _LONGEST_TICK = 1.0
 _SPARE_STARTS = 4
 _TIME_TO_LEAVE = 20.0
@@ -95,7 +96,7 @@ class Keeper:
         """Take in heartbeats. Returns the time passed, less any long pause of this process itself."""
         before = time.monotonic()
         closing = any(agent.lifeline is None for agent in self._agents.values())
-        for key, _ in self._lifelines.select(_TICK / 20 if closing else _TICK):
+        for key, _ in self._lifelines.select(_TICK_WHILE_CLOSING if closing else _TICK):
             if os.read(key.fd, 4096):
                 key.data.silent_for, key.data.has_beaten = 0.0, True
             else:

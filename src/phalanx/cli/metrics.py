@@ -1,0 +1,127 @@
+import csv
+import json
+import math
+import shutil
+import sys
+from array import array
+from collections import deque
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from phalanx.cli import options, terminal
+from phalanx.errors import PhalanxError
+from phalanx.record.words import counted, numbered
+
+if TYPE_CHECKING:
+    from phalanx.record.folder import RunFolder
+
+_FIELDS = ("time", "attempt", "rank", "number", "step", "redone", "checkpoint")
+
+
+def metrics(
+    run: options.RunName = "last",
+    rank: Annotated[int | None, typer.Option(metavar="R", help="Default: the lowest; in exports, all.")] = None,
+    plot: Annotated[list[str] | None, typer.Option(metavar="NAME", help="What to plot. Repeatable.")] = None,
+    tail: Annotated[int, typer.Option("--tail", "-n", metavar="N", min=0, help="Rows in the table.")] = 10,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print every report as CSV.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every report as JSON.")] = False,
+) -> None:
+    """Show what the job gave to phalanx.train.report. RUN may also be a folder under phalanx_runs."""
+    from phalanx.record.folder import RunFolder
+    from phalanx.runs.find import find
+    from phalanx.runs.metrics import reporting_ranks
+
+    if as_csv and as_json:
+        raise PhalanxError("Give --csv or --json, not both.")
+    record = RunFolder(Path(run)) if Path(run, "attempts").is_dir() else find(run).record
+    ranks = reporting_ranks(record)
+    if rank is not None and ranks and rank not in ranks:
+        raise PhalanxError(f"Rank {rank} has reported nothing; {numbered('rank', ranks)} did.")
+    if as_json:
+        _print_json(record, rank)
+    elif as_csv:
+        _print_csv(record, rank)
+    elif not ranks:
+        terminal.notice(f"run {record.id} has reported nothing; a script does so with phalanx.train.report")
+    else:
+        _print_overview(record, ranks[0] if rank is None else rank, ranks, plot or [], tail)
+
+
+def _print_overview(record: "RunFolder", rank: int, ranks: list[int], plotted: list[str], tail: int) -> None:
+    from phalanx.cli.plot import plot
+    from phalanx.runs.metrics import Report, read
+
+    last: deque[tuple[int, Report]] = deque(maxlen=tail)
+    series: dict[str, tuple[array[float], array[float]]] = {}
+    latest: dict[str, Any] = {}
+    count, by_step = 0, False
+    for report in (each for each in read(record, rank) if not each.redone):
+        by_step = report.step is not None
+        x = count if report.step is None else report.step
+        count += 1
+        last.append((x, report))
+        latest |= report.metrics
+        for name, value in report.metrics.items():
+            if type(value) in (int, float) and (not plotted or name in plotted):
+                xs, ys = series.setdefault(name, (array("d"), array("d")))
+                xs.append(x)
+                ys.append(value if abs(value) < 1e308 or isinstance(value, float) else math.inf)
+    for name in plotted:
+        if name not in series:
+            raise PhalanxError(f"Rank {rank} reported no number named {name}. It reported {', '.join(latest)}.")
+    others = f"; {numbered('rank', set(ranks) - {rank})} reported too (--rank)" if len(ranks) > 1 else ""
+    print(f"Rank {rank} of run {record.id}: {counted(count, 'report')}{others}")
+    axis = "step" if by_step else "report"
+    names = [name for name in latest if any(name in report.metrics for _, report in last)]
+    rows = [
+        [f"{x:,}", f"{datetime.fromtimestamp(each.time):%H:%M:%S}", *(_shown(each.metrics.get(n, "")) for n in names)]
+        for x, each in last
+    ]
+    if rows:
+        print()
+        terminal.print_table([axis.upper(), "TIME", *map(_shown, names)], rows, indent="  ")
+    if earlier := [f"{_shown(name)} {_shown(value)}" for name, value in latest.items() if name not in names]:
+        print(f"\n  Last seen earlier: {', '.join(earlier)}")
+    counters = ("epoch", "step")
+    for name in plotted or sorted(series, key=lambda name: ("loss" not in name, name in counters))[:1]:
+        print(f"\n  {terminal.paint(_shown(name), 'bold')} by {axis}")
+        for line in plot(*series[name], columns=max(20, min(100, shutil.get_terminal_size().columns) - 16)):
+            print(f"  {line}")
+
+
+def _shown(value: Any) -> str:
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    text = text if text.isprintable() else repr(text)
+    return text if len(text) <= 40 else text[:39] + "…"
+
+
+def _print_json(record: "RunFolder", rank: int | None) -> None:
+    from phalanx.runs.metrics import read
+
+    print("[", end="")
+    for place, report in enumerate(read(record, rank)):
+        # JSON has no NaN or infinity. As strings, both Python's float and JavaScript's Number read them back.
+        strict = json.loads(json.dumps(report._asdict()), parse_constant=str)
+        print("," if place else "", json.dumps(strict), sep="\n", end="")
+    print("\n]")
+
+
+def _print_csv(record: "RunFolder", rank: int | None) -> None:
+    from phalanx.runs.metrics import read
+
+    names = list(dict.fromkeys(name for report in read(record, rank) for name in report.metrics))
+    taken = {*_FIELDS}
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow([*_FIELDS, *(_cell(f"metrics.{name}" if name in taken else name) for name in names)])
+    for report in read(record, rank):
+        writer.writerow(map(_cell, [*report[:-1], *map(report.metrics.get, names)]))
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, list):
+        return json.dumps(value)
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

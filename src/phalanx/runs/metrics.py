@@ -1,0 +1,49 @@
+"""Reading what ranks gave to `phalanx.train.report`, in constant memory."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from phalanx.record.files import Json, read_json_lines
+from phalanx.record.folder import Attempt, RunFolder
+
+
+class Report(NamedTuple):
+    time: float
+    attempt: int
+    rank: int
+    number: int
+    """Counts this rank's reports. A Checkpointer carries the count over a restart."""
+    step: int | None
+    redone: bool
+    """A later attempt went back to before this report."""
+    checkpoint: str | None
+    metrics: Json
+
+
+def reporting_ranks(record: RunFolder) -> list[int]:
+    return sorted({rank for attempt in record.attempts(claimed_only=False) for rank in attempt.indices("metrics")})
+
+
+def read(record: RunFolder, rank: int | None = None) -> Iterator[Report]:
+    """Attempt by attempt, and within one in order of time."""
+    attempts = record.attempts(claimed_only=False)
+    for place, attempt in enumerate(attempts):
+        ranks = [each for each in attempt.indices("metrics") if rank in (None, each)]
+        streams = [_of_rank(attempt, each, _resumed_at(attempts[place + 1 :], each)) for each in ranks]
+        yield from heapq.merge(*streams, key=lambda report: report.time)
+
+
+def _of_rank(attempt: Attempt, rank: int, redone_from: float) -> Iterator[Report]:
+    for line in read_json_lines(attempt.metrics_file(rank)):
+        number, checkpoint = line["index"], line.get("checkpoint")
+        yield Report(
+            line["time"], attempt.number, rank, number, line["step"], number >= redone_from, checkpoint, line["metrics"]
+        )
+
+
+def _resumed_at(later: list[Attempt], rank: int) -> float:
+    files = (each.training_file(rank) for each in later)
+    starts = (next((line for line in read_json_lines(file) if line["event"] == "began"), None) for file in files)
+    return min((start["reports"] for start in starts if start), default=math.inf)

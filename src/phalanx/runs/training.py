@@ -1,0 +1,106 @@
+"""What `phalanx.train` recorded about a run: lost work, checkpoint stalls and stragglers."""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from phalanx.record.files import Json, read_json, read_json_lines
+from phalanx.record.folder import Attempt, RunFolder
+
+_RECENT_WINDOWS = 30
+_SPELLS = 3
+_SLOWER_BY = 0.2
+"""The share of a step that a rank must be late by, in each spell."""
+
+
+class Stretch(NamedTuple):
+    """One attempt's stepping."""
+
+    began: float
+    steps: int
+    redone_steps: int
+    redone_seconds: float
+    stall_seconds: float
+
+
+def stretches(record: RunFolder) -> dict[int, Stretch]:
+    """For each attempt that had a Checkpointer."""
+    found: dict[int, Stretch] = {}
+    next_start: int | None = None
+    for attempt in reversed(record.attempts()):
+        events = list(read_json_lines(attempt.training_file(0)))
+        if not (began := next((event for event in events if event["event"] == "began"), None)):
+            continue
+        last = read_json(attempt.progress_file) or began
+        kept = last["step"] if next_start is None else min(last["step"], max(began["step"], next_start))
+        saves = [event["taken"] for event in events if event["event"] == "saved" and event["step"] == kept]
+        redone_seconds = 0.0
+        if kept < last["step"]:
+            # A kill can fall between a commit and its note. Steps are then taken to be of equal length.
+            share = (last["step"] - kept) / (last["step"] - began["step"])
+            redone_seconds = last["time"] - saves[-1] if saves else share * (last["time"] - began["time"])
+        useful_until = last["time"] - redone_seconds if redone_seconds else float("inf")
+        stalls = sum(e["seconds"] for e in events if e["event"] == "stalled" and e["time"] <= useful_until)
+        steps = last["step"] - began["step"]
+        found[attempt.number] = Stretch(began["time"], steps, last["step"] - kept, max(0.0, redone_seconds), stalls)
+        next_start = min(began["step"], began["step"] if next_start is None else next_start)
+    return found
+
+
+def report_stalls(attempt: Attempt) -> float:
+    """The time spent on checkpoints in an attempt that had no Checkpointer."""
+    return float(sum(e["seconds"] for e in read_json_lines(attempt.training_file(0)) if e["event"] == "stalled"))
+
+
+def straggler(record: RunFolder) -> Json | None:
+    """The rank that the others kept waiting for, in the latest attempt that ran long enough to tell."""
+    for attempt in reversed(record.attempts()):
+        windows = {
+            rank: [line for line in read_json_lines(attempt.training_file(rank)) if line["event"] == "window"]
+            for rank in attempt.indices("training")
+        }
+        if len(windows) > 1 and all(len(each) >= _SPELLS for each in windows.values()):
+            return find_straggler({rank: each[-_RECENT_WINDOWS:] for rank, each in windows.items()})
+    return None
+
+
+class _Pace(NamedTuple):
+    """Seconds a step."""
+
+    whole: float
+    own: float
+    data: float
+
+
+def find_straggler(windows: dict[int, list[Json]]) -> Json | None:
+    """In step, all ranks take equally long. What differs is the part of a step not spent waiting for peers."""
+    overall = {rank: _pace(each) for rank, each in windows.items()}
+    suspect = max(overall, key=lambda rank: overall[rank].own)
+    if not any(window["peers"] for each in windows.values() for window in each):
+        suspect = max(overall, key=lambda rank: overall[rank].data)
+
+    def lateness(paces: dict[int, _Pace]) -> _Pace:
+        others = [pace for rank, pace in paces.items() if rank != suspect]
+        own, data = (statistics.median(getattr(pace, part) for pace in others) for part in ("own", "data"))
+        return _Pace(paces[suspect].whole, paces[suspect].own - own, paces[suspect].data - data)
+
+    for spell in range(_SPELLS):
+        parts = {
+            r: each[len(each) * spell // _SPELLS : len(each) * (spell + 1) // _SPELLS] for r, each in windows.items()
+        }
+        late = lateness({rank: _pace(part) for rank, part in parts.items()})
+        if max(late.own, late.data) < _SLOWER_BY * late.whole:
+            return None
+    late = lateness(overall)
+    in_data = late.data > late.own / 2
+    return {
+        "rank": suspect,
+        "in": "data" if in_data else "step",
+        "seconds_late": late.data if in_data else late.own,
+        "step_seconds": late.whole,
+    }
+
+
+def _pace(windows: Sequence[Json]) -> _Pace:
+    steps, seconds, peers, data = (sum(each[key] for each in windows) for key in ("steps", "seconds", "peers", "data"))
+    return _Pace(seconds / steps, (seconds - peers) / steps, data / steps)

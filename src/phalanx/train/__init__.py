@@ -1,0 +1,29 @@
+"""What a training script may use inside a job. It needs only torch, and works under python and torchrun too."""
+
+from phalanx.train.context import TrainContext, TrainError, get_context, get_device
+from phalanx.train.data import prepare_data_loader
+from phalanx.train.data.parquet import get_dataset_shard
+from phalanx.train.model import prepare_model
+from phalanx.train.reports import report
+from phalanx.train.saving.checkpoint import Checkpoint
+from phalanx.train.saving.checkpointer import Checkpointer
+from phalanx.train.saving.reported import get_best_checkpoint, get_checkpoint, keep_checkpoints
+from phalanx.train.saving.weights import load_weights, save_weights
+
+__all__ = [
+    "Checkpoint",
+    "Checkpointer",
+    "TrainContext",
+    "TrainError",
+    "get_best_checkpoint",
+    "get_checkpoint",
+    "get_context",
+    "get_dataset_shard",
+    "get_device",
+    "keep_checkpoints",
+    "load_weights",
+    "prepare_data_loader",
+    "prepare_model",
+    "report",
+    "save_weights",
+]

@@ -1,0 +1,88 @@
+"""Talking to the other ranks."""
+
+import atexit
+import functools
+import itertools
+import os
+import pickle
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from phalanx.train.context import get_device
+
+_numbers = itertools.count()
+
+
+def join_group() -> None:
+    """Form the default process group, unless the script has. One process forms one too, so that sizes act alike."""
+    device = get_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized():
+        return
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+class Peers:
+    """A private gloo group of all ranks.
+
+    It stays off the GPU, cannot interleave with the script's own collectives, and outlives
+    `destroy_process_group`, which a script may call while its last checkpoint is still being written.
+    """
+
+    def __init__(self) -> None:
+        join_group()
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        launch = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"phalanx/{launch}/{next(_numbers)}", c10d._get_default_store())
+        self._group: Any = None
+        if self.size > 1:
+            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
+
+    def sum(self, *numbers: int) -> list[int]:
+        if self._group is None:
+            return list(numbers)
+        totals = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        self._group.allreduce([totals]).wait()
+        return totals.tolist()
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's value."""
+        if self._group is None:
+            return value
+        pickled = pickle.dumps(value) if self.rank == 0 else b""
+        content = bytearray(pickled.ljust(self.sum(len(pickled))[0]))
+        self._group.broadcast(as_tensor(content), 0).wait()
+        return pickle.loads(content)
+
+    def to_first(self, value: Any) -> list[Any]:
+        """Every rank's value on rank 0, and nothing elsewhere."""
+        if self._group is None:
+            return [value]
+        pickled = pickle.dumps(value)
+        longest = max(self.sum(*(len(pickled) * (rank == self.rank) for rank in range(self.size))))
+        contents = [bytearray(longest) for _ in range(self.size if self.rank == 0 else 0)]
+        self._group.gather(list(map(as_tensor, contents)), as_tensor(bytearray(pickled.ljust(longest))), 0).wait()
+        return [pickle.loads(content) for content in contents]
+
+    def all_equal(self, value: Any) -> bool:
+        return not self.sum(value != self.from_first(value))[0]
+
+
+@functools.cache
+def peers() -> Peers:
+    """The group of the training loop's thread."""
+    return Peers()
+
+
+def as_tensor(content: bytearray) -> torch.Tensor:
+    """A tensor that shares the memory of `content`."""
+    return torch.frombuffer(content, dtype=torch.uint8)

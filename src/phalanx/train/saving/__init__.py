@@ -1,0 +1,1 @@
+"""Checkpoints: taking them, keeping them, and finding the newest good one."""

@@ -1,0 +1,128 @@
+"""Checkpoints given to `report`. Each is one rank's copy, whole in itself, so no rank waits for another."""
+
+import functools
+import os
+import re
+import shutil
+import time
+from collections import Counter
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from phalanx.record.files import Json
+from phalanx.train import journal
+from phalanx.train.context import TrainError, attempt, get_context, under_phalanx
+from phalanx.train.locations import Location
+from phalanx.train.saving.checkpoint import METADATA, Checkpoint
+from phalanx.train.saving.keeping import Keeping
+from phalanx.train.saving.store import Checksums, Store, Stored
+
+_NAMES = r"report-\d+-\d+-rank\d+(-[\w=+-]*)?"
+_location: Location | None = None
+_keeping = Keeping()
+_reported: Counter[str | None] = Counter()
+_verified: set[str] = set()
+
+
+def keep_checkpoints(
+    keep_last: int | None = None,
+    keep_best: int = 0,
+    metric: str | None = None,
+    mode: str = "min",
+    path: Location | None = None,
+) -> None:
+    """Say which reported checkpoints to keep, and where. By default all are kept, in the run folder.
+
+    With `keep_best` alone, the newest is kept too, since a restart needs it.
+    """
+    global _location, _keeping
+    _location, _keeping = path, Keeping(1 if keep_best and keep_last is None else keep_last, keep_best, metric, mode)
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The newest whole checkpoint that any rank has given to `report` in this run."""
+    store = Store(_location, _NAMES)
+    committed, unfinished = store.survey()
+    for name in filter(_is_from_before, unfinished):
+        journal.say(f"skipping the unfinished checkpoint {store.url(name)}")
+    return _first_good(store, sorted(committed, key=lambda each: (_age(each), -each.manifest["rank"]), reverse=True))
+
+
+def get_best_checkpoint(metric: str, mode: str = "min") -> Checkpoint | None:
+    """Among the reported checkpoints that are kept."""
+    store = Store(_location, _NAMES)
+    return _first_good(store, Keeping(metric=metric, mode=mode).ranked(_counted(store.survey()[0])))
+
+
+def keep(checkpoint: Checkpoint, metrics: Json, label: str | None) -> str:
+    """Copy it, unless a lower rank has already reported the same one. Returns where it is."""
+    began, rank = time.perf_counter(), get_context().get_world_rank()
+    _reported[label] += 1
+    identity = [_generation(), label, _reported[label]]
+    store = Store(_location, _NAMES)
+    for other in store.survey()[0]:
+        if other.manifest["identity"] == identity and other.manifest["rank"] < rank:
+            return store.url(other.name)
+    suffix = "" if label is None else "-" + re.sub(r"[^\w=+-]", "_", label)[:100]
+    name = f"report-{_generation()}-{_reported.total():06}-rank{rank}{suffix}"
+    checksums: Checksums = {}
+    try:
+        for file in checkpoint.file_names():
+            # Metadata may be changed later, so it has no checksum.
+            with checkpoint.open(file) as source, store.create(name, file, {} if file == METADATA else checksums) as to:
+                shutil.copyfileobj(source, to, 8 * 2**20)
+        if not checksums:
+            raise TrainError(f"{checkpoint.path} holds no file. On a rank that saves nothing, pass checkpoint=None.")
+        store.commit(name, checksums, identity=identity, number=_reported.total(), rank=rank, metrics=metrics)
+    except OSError as error:
+        raise TrainError(f"Could not copy the checkpoint to {store.url(name)}: {error}") from error
+    _prune(store)
+    journal.note("stalled", seconds=time.perf_counter() - began)
+    return store.url(name)
+
+
+def _prune(store: Store) -> None:
+    committed, unfinished = store.survey()
+    counted = _counted(committed)
+    outranked = [each for each in committed if each not in counted]
+    for name in [each.name for each in outranked + _keeping.surplus(counted)] + list(
+        filter(_is_from_before, unfinished)
+    ):
+        store.remove(name)
+
+
+def _counted(committed: list[Stored]) -> list[Stored]:
+    """Oldest first, and of each checkpoint only the lowest rank's copy."""
+    by_rank = sorted(committed, key=lambda each: each.manifest["rank"], reverse=True)
+    return sorted({tuple(each.manifest["identity"]): each for each in by_rank}.values(), key=_age)
+
+
+def _age(stored: Stored) -> tuple[int, int]:
+    return stored.manifest["identity"][0], stored.manifest["number"]
+
+
+def _is_from_before(name: str) -> bool:
+    return int(name.split("-")[1]) < _generation()
+
+
+def _first_good(store: Store, candidates: list[Stored]) -> Checkpoint | None:
+    for stored in candidates:
+        if stored.name in _verified or not (problem := store.damage(stored, stored.manifest["files"])):
+            _verified.add(stored.name)
+            return Checkpoint(store.url(stored.name))
+        if store.files.exists(store.path(f"{stored.name}.json")):  # Otherwise another rank has just pruned it.
+            store.condemn(stored.name, problem)
+    return None
+
+
+@functools.cache
+def _generation() -> int:
+    """A number that all ranks of this attempt share, and that is higher in each later attempt."""
+    if under_phalanx():
+        return int(attempt().claim_file.stat().st_mtime * 1000) + attempt().number
+    now = str(time.time_ns() // 10**6)
+    if not dist.is_initialized():
+        return int(now)
+    key = f"phalanx/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/generation"
+    return int(c10d._get_default_store().compare_set(key, "", now))

@@ -1,0 +1,147 @@
+"""A folder of checkpoints. NAME/ holds a checkpoint's files, and counts only once NAME.json vouches for them."""
+
+import contextlib
+import io
+import json
+import os
+import posixpath
+import re
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from phalanx.record.files import Json
+from phalanx.train import journal
+from phalanx.train.context import TrainError, refuse_if_stale, run_folder
+from phalanx.train.locations import Location, full_name, is_local, open_location
+
+FORMAT = 1
+_CHUNK = 8 * 2**20
+Checksums = dict[str, list[int]]
+"""Each file's size and CRC-32."""
+
+
+class Stored(NamedTuple):
+    name: str
+    manifest: Json
+
+
+class Store:
+    def __init__(self, location: Location | None, names: str) -> None:
+        """`names` is a pattern for this kind of checkpoint. Nothing else in the folder is ever touched."""
+        self.files, self._root = open_location(run_folder().checkpoint_dir if location is None else location)
+        self._names = re.compile(names)
+
+    def path(self, *parts: str) -> str:
+        return posixpath.join(self._root, *parts)
+
+    def url(self, *parts: str) -> str:
+        return full_name(self.files, self.path(*parts))
+
+    def survey(self) -> tuple[list[Stored], list[str]]:
+        """The committed checkpoints, and the names of those that are torn or still being written."""
+        self.files.invalidate_cache()
+        try:
+            entries = {posixpath.basename(each.rstrip("/")) for each in self.files.ls(self._root, detail=False)}
+        except FileNotFoundError:
+            return [], []
+        ours = sorted(filter(self._names.fullmatch, {entry.removesuffix(".json") for entry in entries}))
+        committed = [stored for name in ours if f"{name}.json" in entries and (stored := self._read(name))]
+        return committed, [name for name in ours if not {f"{name}.json", f"{name}.corrupt"} & entries]
+
+    @contextlib.contextmanager
+    def create(self, name: str, file: str, checksums: Checksums) -> Iterator[io.RawIOBase]:
+        """A file that is durable, and listed in `checksums`, once the block ends."""
+        path = self.path(name, file)
+        if is_local(self.files):
+            os.makedirs(posixpath.dirname(path), exist_ok=True)
+        with self.files.open(path, "wb") as stream:
+            yield (counter := _Counting(stream))
+            if is_local(self.files):
+                stream.flush()
+                os.fsync(stream.fileno())
+                _sync_folder(posixpath.dirname(path))
+        checksums[file] = [counter.size, counter.crc]
+
+    def commit(self, name: str, checksums: Checksums, **details: Any) -> Stored:
+        refuse_if_stale()
+        manifest = {"format": FORMAT, "run": run_folder().id, "time": time.time(), **details, "files": checksums}
+        # An object store shows a file only when it is whole; a file system needs a rename for that.
+        file = f"{name}/.manifest" if is_local(self.files) else f"{name}.json"
+        with self.create("", file, {}) as stream:
+            stream.write(json.dumps(manifest).encode())
+        if is_local(self.files):
+            os.replace(self.path(file), self.path(f"{name}.json"))
+            _sync_folder(self._root)
+        return Stored(name, manifest)
+
+    def damage(self, stored: Stored, files: Iterable[str]) -> str | None:
+        """What is wrong with these of its files. A failure to read is raised: it says nothing of the data."""
+        for file in files:
+            size = crc = 0
+            try:
+                with self.files.open(self.path(stored.name, file), "rb") as stream:
+                    while chunk := stream.read(_CHUNK):
+                        size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+            except FileNotFoundError:
+                return f"{file} is missing"
+            if [size, crc] != stored.manifest["files"][file]:
+                return f"{file} is not as it was written"
+        return None
+
+    def condemn(self, name: str, problem: str) -> None:
+        """Set a corrupt checkpoint aside. It is kept for its owner to look at, and no longer counts."""
+        journal.warn(f"skipping the corrupt checkpoint {self.url(name)}: {problem}")
+        with contextlib.suppress(OSError):
+            self.files.mv(self.path(f"{name}.json"), self.path(f"{name}.corrupt"))
+
+    def remove(self, name: str) -> None:
+        for path in (f"{name}.json", name):
+            with contextlib.suppress(FileNotFoundError):
+                self.files.rm(self.path(path), recursive=True)
+
+    def _read(self, name: str) -> Stored | None:
+        try:
+            manifest = json.loads(self.files.cat_file(self.path(f"{name}.json")))
+            is_newer = manifest["format"] > FORMAT
+            if not is_newer:
+                manifest["files"].keys()
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            self.condemn(name, "its manifest cannot be read")
+            return None
+        if is_newer:
+            raise TrainError(f"{self.url(name)} was written by a newer Phalanx. Upgrade to read it.")
+        return Stored(name, manifest)
+
+
+class _Counting(io.RawIOBase):
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.size = self.crc = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        # In pieces, since a remote file system buffers whatever it is given.
+        for start in range(0, len(view), _CHUNK):
+            self.crc = zlib.crc32(piece := view[start : start + _CHUNK], self.crc)
+            self._stream.write(piece)
+        self.size += len(view)
+        return len(view)
+
+    def tell(self) -> int:
+        return self.size
+
+
+def _sync_folder(path: str) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot, and need not.
+            os.fsync(folder)
+    finally:
+        os.close(folder)
