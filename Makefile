@@ -6,7 +6,8 @@ WORKERS ?= 2
 .PHONY: demo test test-slow lint campaign bench
 
 demo: .venv/.has-demo
-	cd examples && phalanx run --nodes 2 --procs-per-node 2 --cpu digits.py
+	cd examples && phalanx run --nodes 2 --procs-per-node 2 --cpu --max-restarts 1 digits.py --kill
+	phalanx metrics last --tail 3
 
 test: .venv/.has-test
 	.venv/bin/pytest -n $(WORKERS) -m "not slow"

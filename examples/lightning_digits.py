@@ -24,6 +24,10 @@ class Classifier(lightning.LightningModule):
     def on_train_start(self):
         print(f"rank {self.global_rank} of {self.trainer.world_size} is process {os.getpid()}")
 
+    def on_train_epoch_start(self):
+        if self.trainer.is_global_zero:
+            print(f"epoch {self.current_epoch} begins")
+
     def training_step(self, batch):
         images, labels = batch
         return nn.functional.cross_entropy(self.net(images), labels)
