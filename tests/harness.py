@@ -55,6 +55,8 @@ class User:
         self.project = folder / "my project"
         self.home = folder / "phalanx home"
         self.project.mkdir(parents=True)
+        self.enter = []
+        """A prefix that moves the user's commands to another host or network."""
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("PHALANX_", "PYTEST_"))},
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
@@ -76,13 +78,18 @@ class User:
     def phalanx(self, *args, code=0, **options):
         """Run a command to its end. `code` is the exit code it must have; None accepts any."""
         options = {"cwd": self.project, "env": self.env, "stdin": subprocess.DEVNULL, **options}
-        done = subprocess.run([*PHALANX, *map(str, args)], capture_output=True, text=True, **options)
+        done = subprocess.run([*self.enter, *PHALANX, *map(str, args)], capture_output=True, text=True, **options)
         assert code in (None, done.returncode), f"exit code {done.returncode}\n{done.stdout[-4000:]}\n{done.stderr}"
         return done
 
     def spawn(self, *args, **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        return subprocess.Popen([*PHALANX, *map(str, args)], cwd=self.project, env=self.env, text=True, **options)
+        command = [*self.enter, *PHALANX, *map(str, args)]
+        return subprocess.Popen(command, cwd=self.project, env=self.env, text=True, **options)
+
+    def python(self, code):
+        command = [*self.enter, sys.executable, "-c", textwrap.dedent(code)]
+        return subprocess.check_output(command, cwd=self.project, env=self.env, text=True)
 
     def run(self, *args, code=0):
         """Run a job in the foreground."""

@@ -48,7 +48,8 @@ def test_four_ranks_end_bit_identical_after_kills_and_a_preemption(user):
     assert len((job.work_dir / "reads-6").read_text().split()) == 203, "only the last epoch is read"
     assert len((job.work_dir / "reads-4").read_text().split()) == 203 - 5 * 32, "skipped samples are not read"
     status = job.status()
-    assert (status["steps"]["kept"], status["steps"]["redone"], status["warnings"]) == (21, 2 + 3, [])
+    assert (status["steps"]["kept"], status["warnings"]) == (21, [])
+    assert 2 + 3 + 0 <= status["steps"]["redone"] <= 3 + 4 + 1, "rank 0 may finish the step in which its peer dies"
     assert 0 < status["steps"]["goodput"] < 1
     assert min(status["seconds"]["redone"], status["seconds"]["checkpoints"]) > 0
 

@@ -71,8 +71,8 @@ def seeded(items: Iterable[T], value: int, at_once: int = _DRAWN_AT_ONCE) -> Ite
 
 def private_generator(owner: object, depth: int = 4) -> str | None:
     """The name of a generator that a dataset, or one of its transforms, keeps for itself."""
-    parts = dict(enumerate(owner[:20])) if isinstance(owner, list | tuple) else getattr(owner, "__dict__", {})
-    for name, part in parts.items():
+    members = enumerate(owner[:20] if isinstance(owner, list | tuple) else ())
+    for name, part in [*getattr(owner, "__dict__", {}).items(), *members]:
         if type(part).__name__ in ("Random", "Generator", "RandomState"):
             return f"{type(owner).__name__}.{name}"
         if depth and not isinstance(part, type | type(sys)) and (found := private_generator(part, depth - 1)):
