@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 import time
+import warnings
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,6 +13,7 @@ from measure import compare
 from phalanx import train
 
 CALLS = 20_000
+warnings.filterwarnings("ignore", "Detected an existing checkpoint")
 
 
 def microseconds_each(call):
