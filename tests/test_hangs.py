@@ -42,6 +42,19 @@ def test_output_is_progress_and_start_up_gets_longer(user):
     assert user.run("--hang-timeout", "2s", user.write("t.py", script)).status()["state"] == "succeeded"
 
 
+def test_a_slow_exit_gets_as_long_as_start_up(user):
+    script = """
+        import ctypes
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.sleep, 6, None)
+    """
+    assert user.run("--hang-timeout", "2s", user.write("t.py", script)).status()["state"] == "succeeded"
+
+
 def test_a_hang_is_restarted_like_any_failure(user):
     script = "import os, time; os.environ['PHALANX_ATTEMPT'] == '1' and time.sleep(600)"
     job = user.run("--hang-timeout", "1s", "--startup-timeout", "1s", "--max-restarts", 1, user.write("t.py", script))

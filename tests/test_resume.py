@@ -34,6 +34,7 @@ def assert_identical(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_four_ranks_end_bit_identical_after_kills_and_a_preemption(user):
     args = (*TWO_BY_TWO, "--max-restarts", 9, user.copy("resumable.py"), "--workers", 1)
     clean = user.run(*args)

@@ -128,9 +128,9 @@ class Crew:
         asked = []
         for slot in self._slots.values():
             if slot.running and slot.child:
-                asked += [stack(slot, probe.pid, probe) for probe in slot.trainers()] or [
-                    stack(slot, slot.child.pid, None)
-                ]
+                pid = slot.child.pid
+                exiting = next((probe for probe in slot.probes if probe.pid == pid and probe.exiting), None)
+                asked += [stack(slot, probe.pid, probe) for probe in slot.trainers()] or [stack(slot, pid, exiting)]
         return list(await asyncio.gather(*asked))
 
     def hurry(self, grace: float) -> None:

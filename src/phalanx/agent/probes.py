@@ -33,6 +33,7 @@ class Probe:
     ancestors: set[int] = field(default_factory=set)
     counts: dict[str, int] = field(default_factory=dict)
     formed_group: bool = False
+    exiting: bool = False
     closed_at: float = -math.inf
     exception: Json | None = None
     answer: "asyncio.Future[object] | None" = None
@@ -71,6 +72,8 @@ class Probes:
             return {"state": "stopped", "frames": []}
         if probe is None:
             return {"state": "opaque", "frames": []}
+        if probe.exiting:
+            return {"state": "exiting", "frames": []}
         probe.answer = answer = self._loop.create_future()
         probe.channel.send("stack")
         if await finishes(answer, _ANSWER_TIMEOUT):
@@ -96,6 +99,8 @@ class Probes:
                 probe.ancestors = set(processes.ancestors(probe.pid))
             elif message["type"] == "counts":
                 probe.counts = message["counts"]
+            elif message["type"] == "exiting":
+                probe.exiting = True
             elif message["type"] == "raised":
                 probe.exception = message["exception"]
             elif message["type"] == "stack" and probe.answer and not probe.answer.done():

@@ -28,6 +28,14 @@ class QuietWatch:
             self._stepping |= steps > 0
             self._warned = False
 
+    def allow_for_exit(self, now: float) -> bool:
+        """Tearing Python down is as silent as starting it, and gets the same allowance. Whether any is left."""
+        if self._stepping:
+            self._stepping, self._began = False, self._last_progress
+            self._warned = False
+            return not self._exceeded(self._job.hang_timeout or self._job.hang_warning, now)
+        return False
+
     def quiet_for(self, now: float) -> float:
         return now - self._last_progress
 

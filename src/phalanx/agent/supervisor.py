@@ -336,6 +336,9 @@ class Supervisor:
         quiet = self._quiet.quiet_for(self._now)
         if self.phase not in (Phase.PREPARING, Phase.RUNNING) or quiet < (limit or 0):
             return
+        exiting = seen and all(each["state"] == "exiting" for each in seen)
+        if fatal and exiting and self._quiet.allow_for_exit(self._now):
+            return
         odd, evidence = stacks.odd_ones(seen)
         rank, node = (odd[0]["rank"], odd[0]["node"]) if odd else (None, None)
         if self.phase is Phase.PREPARING:

@@ -163,6 +163,7 @@ class _Probe:
             with self._busy:
                 self._active = False
                 self._tell_news()
+                self._channel.send("exiting")
             # gloo's threads abort the process too, if they still want the interpreter lock when it ends.
             if "torch" in sys.modules:
                 time.sleep(_LET_THREADS_FINISH)
