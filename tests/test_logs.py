@@ -8,7 +8,7 @@ import select
 
 import pytest
 from harness import TWO_BY_TWO
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from phalanx.agent.lines import LineSplitter
@@ -118,6 +118,7 @@ def test_output_is_read_as_a_terminal_would_show_it(raw, lines):
     assert split([raw]) == lines
 
 
+@example(" \r\r\n", 1)
 @given(st.lists(st.sampled_from(["a", "é", "\n", "\r", "\r\n", "\x1b[A", " "])).map("".join), st.integers(1, 7))
 def test_lines_do_not_depend_on_how_output_is_chunked(text, size):
     raw = text.encode()

@@ -4,7 +4,7 @@ import codecs
 import re
 
 LONGEST_LINE = 1024 * 1024
-_BREAK = re.compile(r"(\r*\n|\r|\x1b\[\d*A)")
+_BREAK = re.compile(r"(\r?\n|\r|\x1b\[\d*A)")
 _UNFINISHED_BREAK = re.compile(r"(\r|\x1b(\[\d{0,3})?)\Z")
 
 
@@ -24,7 +24,7 @@ class LineSplitter:
         return self._current if self._current.strip() else self._overdrawn
 
     def feed(self, data: bytes) -> list[str]:
-        text = self._held + self._decoder.decode(data)
+        text = re.sub(r"\r\r+", "\r", self._held + self._decoder.decode(data))
         held = _UNFINISHED_BREAK.search(text, max(0, len(text) - 5))
         self._held = held[0] if held else ""
         finished: list[str] = []
