@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 WORKERS ?= 2
 
-.PHONY: demo test test-slow lint campaign bench
+.PHONY: demo test test-slow test-clusters lint campaign bench
 
 demo: .venv/.has-demo
 	cd examples && phalanx run --nodes 2 --procs-per-node 2 --cpu --max-restarts 1 digits.py --kill
@@ -14,6 +14,10 @@ test: .venv/.has-test
 
 test-slow: .venv/.has-test
 	.venv/bin/pytest -n $(WORKERS) -m slow
+
+# As root on Debian 12, with micromamba. It installs Slurm and starts a cluster in namespaces.
+test-clusters: .venv/.has-test
+	tests/clusters/run
 
 lint: .venv/.has-lint .venv/.has-test
 	.venv/bin/ruff check .

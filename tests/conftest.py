@@ -1,5 +1,9 @@
 import pytest
-from harness import User
+from harness import User, why_not_privileged
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", choices=("local", "slurm", "ssh"), default="local", help="where `client` runs jobs")
 
 
 @pytest.fixture
@@ -10,8 +14,25 @@ def user(tmp_path):
     person.finish()
 
 
-def pytest_runtest_setup(item):
-    from harness import why_not_privileged
+@pytest.fixture
+def client(tmp_path, pytestconfig):
+    """A user of the target under test: this machine, the Slurm lab's login host, or its SSH-only client."""
+    from clusters.lab import LabUser
 
+    target = pytestconfig.getoption("target")
+    person = User(tmp_path) if target == "local" else LabUser(tmp_path, over_ssh=target == "ssh")
+    yield person
+    person.finish()
+
+
+def pytest_runtest_setup(item):
     if item.get_closest_marker("root") and (reason := why_not_privileged()):
         pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("target") != "local":
+        report.outcome, report.longrepr = "failed", f"a cluster test may not be skipped: {report.longrepr}"
+    return report

@@ -55,6 +55,10 @@ class User:
         self.project = folder / "my project"
         self.home = folder / "phalanx home"
         self.project.mkdir(parents=True)
+        self.run_root = self.home / "runs"
+        """Where the nodes keep runs."""
+        self.on = []
+        """The options that choose this user's target."""
         self.enter = []
         """A prefix that moves the user's commands to another host or network."""
         self.env = {
@@ -93,11 +97,11 @@ class User:
 
     def run(self, *args, code=0):
         """Run a job in the foreground."""
-        done = self.phalanx("run", *args, code=code)
+        done = self.phalanx("run", *self.on, *args, code=code)
         return Job(self, re.search(r"^Run (\w+) ", done.stderr, re.MULTILINE)[1], done)
 
     def start(self, *args):
-        return Job(self, self.phalanx("run", "--detach", *args).stdout.removesuffix("\n"))
+        return Job(self, self.phalanx("run", *self.on, "--detach", *args).stdout.removesuffix("\n"))
 
     def only_job(self):
         """The run that a client in the background has started."""
@@ -130,7 +134,7 @@ class User:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             raise AssertionError(f"processes were left behind: {left}") from None
-        for log in self.home.glob("runs/*/launches/*/agents.log"):
+        for log in self.run_root.glob("*/launches/*/agents.log"):
             assert "Traceback" not in log.read_text(), log.read_text()
 
 
@@ -139,7 +143,7 @@ class Job:
         self.user = user
         self.id = run_id
         self.stdout, self.stderr = (done.stdout, done.stderr) if done else ("", "")
-        self.folder = RunFolder(user.home / "runs" / run_id)
+        self.folder = RunFolder(user.run_root / run_id)
         self.work_dir = self.folder.work_dir
 
     def status(self):

@@ -9,3 +9,7 @@ def home() -> Path:
     import platformdirs
 
     return platformdirs.user_data_path("phalanx").resolve()
+
+
+def runs_dir() -> Path:
+    return home() / "runs"

@@ -4,6 +4,7 @@ import argparse
 import os
 import random
 import signal
+import time
 
 import numpy
 import torch
@@ -29,6 +30,15 @@ def build(smooth):
     return nn.Sequential(nn.Linear(8, 700), *rough, nn.Tanh(), nn.Linear(700, 1500), nn.Tanh(), nn.Linear(1500, 3))
 
 
+def dawdle():
+    handler = signal.getsignal(signal.SIGTERM)
+    told = []
+    signal.signal(signal.SIGTERM, lambda *details: told.append(handler(*details)))
+    print("dawdling")
+    while not told:
+        time.sleep(0.02)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--faults", default="", help="one for each attempt, as in kill@7,term@9")
@@ -36,6 +46,7 @@ if __name__ == "__main__":
     parser.add_argument("--strategy", default="ddp")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--path")
+    parser.add_argument("--pause-at", type=int, help="in attempt 1, dawdle at this step until told to stop")
     args = parser.parse_args()
     context, attempt = train.get_context(), int(os.environ.get("PHALANX_ATTEMPT", 1))
     fault = [*args.faults.split(","), *[""] * attempt][attempt - 1]
@@ -64,6 +75,9 @@ if __name__ == "__main__":
             if fault.endswith(f"@{saver.steps + 1}") and rank == context.get_world_size() - 1:
                 saver.wait()
                 os.kill(os.getpid(), signal.SIGKILL if fault.startswith("kill") else signal.SIGTERM)
+            if attempt == 1 and saver.steps + 1 == args.pause_at:
+                saver.wait()
+                dawdle()
             saver.step()
         schedule.step()
         train.report({"epoch": epoch, "last_loss": loss.item()})

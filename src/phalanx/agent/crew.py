@@ -70,8 +70,8 @@ class Crew:
             self._rank_outputs = {rank: self._output("rank", rank) for rank in job.ranks_on(context.node)}
         if job.launcher == "torch":
             for rank, output in self._rank_outputs.items():
-                rank_env = attempt_env | environment.for_rank(job, self._attempt, rank, restarts, store_hosted)
-                await self._start(Slot(rank, output), self._ready.command, rank_env)
+                own = environment.for_rank(self._ready.env, job, self._attempt, rank, restarts, store_hosted)
+                await self._start(Slot(rank, output), self._ready.command, attempt_env | own)
         else:
             command = self._ready.command
             if job.launcher == "torchrun":

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from phalanx.agent.slurm import variables as slurm_variables
 from phalanx.record.folder import Attempt, Launch
 from phalanx.record.job import Job
 
@@ -51,6 +52,8 @@ class Placement:
     node: int
     nodes_on_host: int = 1
     loopback: bool = False
+    allocation: str | None = None
+    """Set where the scheduler gives and takes all nodes together, so that no lost one is waited for."""
 
 
 def for_node(inherited: Mapping[str, str], launch: Launch, job: Job, placement: Placement, cores: int) -> Env:
@@ -59,7 +62,9 @@ def for_node(inherited: Mapping[str, str], launch: Launch, job: Job, placement: 
     if job.cpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
     ranks_on_host = job.procs_per_node * placement.nodes_on_host
-    env.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks_on_host)))
+    share = max(1, min(cores // ranks_on_host, job.cpus_per_proc or cores))
+    env = slurm_variables.for_node(env, job, placement.node, str(launch.run.work_dir), share)
+    env.setdefault("OMP_NUM_THREADS", str(share))
     env.setdefault("PYTHONUNBUFFERED", "1")
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     return _with_identity(env, launch, job, placement.node)
@@ -95,8 +100,9 @@ def for_attempt(attempt: int, address: str, port: int) -> Env:
     return {"PHALANX_ATTEMPT": str(attempt), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
 
 
-def for_rank(job: Job, attempt: Attempt, rank: int, restarts: int, store_hosted: bool) -> Env:
+def for_rank(shared: Env, job: Job, attempt: Attempt, rank: int, restarts: int, store_hosted: bool) -> Env:
     return {
+        **slurm_variables.for_rank(shared, job, rank),
         "RANK": str(rank),
         "ROLE_RANK": str(rank),
         "LOCAL_RANK": str(rank % job.procs_per_node),

@@ -9,18 +9,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from phalanx.agent import network, retries, stacks, workdir
+from phalanx.agent import network, retries, saved, stacks, workdir
 from phalanx.agent.context import Context
 from phalanx.agent.supervisor import Phase, Standing, Supervisor
 from phalanx.agent.wire import HANDSHAKE_TIMEOUT, Wire, WireError
 from phalanx.record.files import Json, create_json, read_json, write_json
 from phalanx.record.folder import Attempt
-from phalanx.record.outcome import EXIT_PREEMPTED, EXIT_TIMED_OUT, Cause, Kind, Outcome, State
+from phalanx.record.outcome import EXIT_PREEMPTED, Cause, Kind, Outcome, State
 from phalanx.record.words import duration
 
 _TICK = 0.25
 _LONGEST_TICK = 1.0
 _SPARE_HANDSHAKES = 64
+_TOO_SHORT_TO_QUEUE = 15.0
 
 
 class Deposed(Exception):
@@ -51,6 +52,8 @@ class Leader:
         """Seconds that this process was awake for, so that its own pause is not held against the nodes."""
         self._leaving = False
         self._abandoned_because: str | None = None
+        self._allocation = context.placement.allocation
+        self._deadline: float | None = None
 
     def leave(self, what: str, for_good: bool) -> None:
         """Start no further attempt. Unless it is `for_good`, a replacement will."""
@@ -71,15 +74,15 @@ class Leader:
             server.close()
             over = self._launch.result() is not None
             for node, peer in self._peers.items():
-                if over or node == 0:
+                if over or node == 0 or self._allocation:
                     peer.wire.send({"type": "bye"})
                 peer.wire.close()
 
     async def _lead(self, port: int) -> None:
         attempts = self._launch.attempts()
-        outcomes = [attempt.outcome() or self._close_orphaned(attempt) for attempt in attempts]
+        outcomes = retries.outcomes(self._launch)
         spent = sum(o.ended - a.claim()["time"] for a, o in zip(attempts, outcomes, strict=True))
-        deadline = self._job.time and self._clock + self._job.time - spent
+        self._deadline = deadline = self._job.time and self._clock + self._job.time - spent
         await asyncio.to_thread(workdir.unpack, self._launch, self._job)
         while not (result := self._result(outcomes, deadline)):
             if self._leaving:
@@ -95,15 +98,8 @@ class Leader:
         if self._abandoned_because:
             return Outcome(State.FAILED, time.time(), Cause(Kind.PREEMPTED, self._abandoned_because, EXIT_PREEMPTED))
         if deadline is not None and self._clock >= deadline:
-            message = f"the time limit of {duration(self._job.time or 0)} was reached"
-            return Outcome(State.FAILED, time.time(), Cause(Kind.TIME_LIMIT, message, EXIT_TIMED_OUT))
+            return Outcome(State.FAILED, time.time(), retries.time_is_up(self._job))
         return None
-
-    def _close_orphaned(self, attempt: Attempt) -> Outcome:
-        host = attempt.claim()["host"]
-        cause = Cause(Kind.NODE_LOST, f"node 0 ({host}) was lost: its agent died or fell silent", node=0, host=host)
-        self._launch.create_even_if_full(attempt.outcome_file, Outcome(State.FAILED, time.time(), cause).to_json())
-        return attempt.outcome() or Outcome(State.FAILED, time.time(), cause)
 
     async def _run_attempt(self, port: int, earlier: list[Outcome], deadline: float | None) -> Outcome:
         run = self._launch.run
@@ -135,13 +131,17 @@ class Leader:
             self._tick(attempt, supervisor)
         self._remove_markers()
         outcome = supervisor.outcome(time.time())
-        if outcome.cause and outcome.cause.place and earlier:
-            since = attempt.claim_file.stat().st_mtime  # The file system's clock, not this node's.
-            saved = retries.saved_work_since([run.checkpoint_dir, run.work_dir], since)
-            outcome = replace(outcome, reached={**outcome.reached, "saved": saved})
+        if judged := self._judged_by_saves(attempt, outcome.cause, bool(earlier)):
+            outcome = replace(outcome, reached={**outcome.reached, "saved": saved.since(self._job, judged)})
         if not self._launch.create_even_if_full(attempt.outcome_file, outcome.to_json()):
             raise Deposed
         return outcome
+
+    def _judged_by_saves(self, attempt: Attempt, cause: Cause | None, is_retry: bool) -> list[Attempt]:
+        """The attempts that must have saved something for another to follow."""
+        if cause and cause.kind is Kind.ALLOCATION_ENDED:
+            return [each for each in self._launch.attempts() if each.claim().get("allocation") == self._allocation]
+        return [attempt] if cause and cause.place and is_retry else []
 
     def _claim(self, port: int) -> Attempt:
         run = self._launch.run
@@ -153,6 +153,7 @@ class Leader:
             "time": time.time(),
             "host": self._context.host,
             "pid": os.getpid(),
+            "allocation": self._allocation,
             "port": port,
             "addresses": [network.LOOPBACK] if self._context.placement.loopback else network.outward_addresses(),
         }
@@ -170,10 +171,25 @@ class Leader:
         requests = os.listdir(self._launch.path)
         if self._launch.cancel_file.name in requests:
             supervisor.cancel(at_once=self._launch.kill_file.name in requests)
+        elif self._launch.result_file.name in requests:
+            supervisor.cancel(at_once=True)
+        elif self._launch.vacate_file.name in requests and not self._leaving:
+            self._vacate(supervisor)
         if self._launch.stack_requests.name in requests:
             for request in set(self._launch.stack_requests.glob("*.request")) - self._answering:
                 self._answer_with_stacks(supervisor, request)
         supervisor.advance(self._clock)
+
+    def _vacate(self, supervisor: Supervisor) -> None:
+        notice = read_json(self._launch.vacate_file) or {}
+        if notice.get("allocation") != self._allocation:
+            return
+        self._leaving = True
+        cause = Cause(Kind(notice["kind"]), notice["message"], EXIT_PREEMPTED)
+        used_up = self._deadline is not None and self._deadline - self._clock <= notice["within"] + _TOO_SHORT_TO_QUEUE
+        if cause.kind is Kind.ALLOCATION_ENDED and used_up:
+            cause = retries.time_is_up(self._job)
+        supervisor.vacate(cause, min(self._job.grace, notice["within"]))
 
     def _answer_with_stacks(self, supervisor: Supervisor, request: Path) -> None:
         def answer(seen: list[Json], silent: list[int]) -> None:
@@ -229,6 +245,7 @@ class Leader:
                 message = await peer.wire.receive()
                 peer.last_heard = self._clock
                 peer.leaving |= message["type"] == "preempted" and "for_good" in message
+                self._leaving |= peer.leaving and self._allocation is not None
                 if self._supervisor and self._attempt and message["attempt"] == self._attempt.number:
                     self._supervisor.heard(node, message)
                     self._wake_if_ended()
@@ -239,6 +256,8 @@ class Leader:
         if self._peers.get(node) is peer:
             del self._peers[node]
             peer.wire.abort()
+            # Within an allocation no node is replaced by itself.
+            self._leaving |= self._allocation is not None
             if self._supervisor:
                 self._supervisor.lost(node, how)
                 self._wake_if_ended()

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from phalanx.agent import EXIT_REPLACE_ME, short_temp_dir
@@ -16,29 +17,32 @@ from phalanx.agent.context import Context, NodeFault
 from phalanx.agent.environment import Placement
 from phalanx.agent.leader import Deposed, Leader
 from phalanx.agent.node import BEAT_INTERVAL, Node
-from phalanx.record.files import write_json
+from phalanx.agent.slurm import variables as slurm_variables
+from phalanx.record.files import create_json, read_json, write_json
 from phalanx.record.folder import Launch
+from phalanx.record.outcome import Cause, Kind, Outcome, State
 
 
 def main(launch_dir: Path) -> int:
     parser = argparse.ArgumentParser(prog="phalanx agent")
-    parser.add_argument("--node", type=int, required=True)
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--node", type=int)
+    which.add_argument("--slurm", action="store_true", help="srun started this agent, and says which node it is")
     parser.add_argument("--nodes-on-host", type=int, default=1, help="how many agents share this host's cores")
     parser.add_argument("--loopback", action="store_true", help="all nodes are on this host")
     parser.add_argument("--scratch", help="where to make the agent's temporary folder")
     parser.add_argument("--lifeline", type=int, help="a pipe to the backend: beats go out, and its end ends the run")
     args = parser.parse_args()
     launch = Launch.at(launch_dir)
+    placement, host = Placement(args.node, args.nodes_on_host, args.loopback), socket.gethostname()
+    if args.slurm:
+        placement = Placement(int(os.environ["SLURM_NODEID"]), allocation=slurm_variables.allocation(os.environ))
+        host = os.environ.get("SLURMD_NODENAME", host)
+        if not _take_seat(launch, placement, host):
+            return 1
     with tempfile.TemporaryDirectory(prefix="phalanx-", dir=args.scratch or short_temp_dir()) as scratch:
         try:
-            asyncio.run(
-                _run(
-                    launch,
-                    Placement(args.node, args.nodes_on_host, args.loopback),
-                    Path(scratch),
-                    args.lifeline,
-                )
-            )
+            asyncio.run(_run(launch, placement, host, Path(scratch), args.lifeline))
         except NodeFault as fault:
             print(f"phalanx: {fault}", file=sys.stderr)
             return 1
@@ -48,9 +52,20 @@ def main(launch_dir: Path) -> int:
     return 0 if launch.result() else EXIT_REPLACE_ME
 
 
-async def _run(launch: Launch, placement: Placement, scratch: Path, lifeline: int | None) -> None:
+def _take_seat(launch: Launch, placement: Placement, host: str) -> bool:
+    seat = launch.seat_file(placement.allocation or "", placement.node)
+    seat.parent.mkdir(exist_ok=True)
+    if create_json(seat, {"host": host}):
+        return True
+    hosts = f"{(read_json(seat) or {}).get('host')} and {host}"
+    message = f"two agents were started as node {placement.node}, on {hosts}; srun must start one task a node"
+    launch.conclude(Outcome(State.FAILED, time.time(), Cause(Kind.CHECK_FAILED, message, node=placement.node)))
+    return False
+
+
+async def _run(launch: Launch, placement: Placement, host: str, scratch: Path, lifeline: int | None) -> None:
     token = launch.run.token_file.read_text()
-    context = Context(launch, launch.job(), placement, socket.gethostname(), token, scratch, Children())
+    context = Context(launch, launch.job(), placement, host, token, scratch, Children())
     node = Node(context)
     leader = Leader(context) if placement.node == 0 else None
     with contextlib.suppress(OSError):

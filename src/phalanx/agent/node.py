@@ -82,6 +82,7 @@ class Node:
                     self._stop(self._context.job.grace if self._leave_notice else _GRACE_WITHOUT_LEADER)
                 if self._stopping:
                     await self._stopping
+                self.dismissed |= self._context.placement.allocation is not None
             finally:
                 self._wire = None
                 wire.close()

@@ -3,9 +3,10 @@
 import asyncio
 import os
 import re
+import sys
 from collections.abc import Callable
 
-from phalanx.agent import checks, command, environment, processes, resources, setup
+from phalanx.agent import checks, command, environment, processes, resources, setup, software
 from phalanx.agent.context import Context
 from phalanx.agent.environment import Env
 from phalanx.agent.output import Output
@@ -56,11 +57,20 @@ class Readiness:
 
     async def _set_up(self, attempt: Attempt) -> None:
         context = self._context
-        if context.job.setup:
-            output = self._output(attempt, "setup")
-            self.env = await setup.run(context, context.job.setup, self.env, output)
-            output.drain()
-            self.services = {process.pid for process in processes.descendants(os.getpid())}
+        job, rehearsal = context.job, context.placement.loopback
+        loading = software.script(job, [sys.executable, "-I", "-S", str(context.launch.runtime_dir)], rehearsal)
+        if not (loading or job.setup):
+            return
+        output = self._output(attempt, "setup")
+        if loading:
+            loaded = await setup.run(context, loading, self.env, output, "loading the modules and the environment")
+            # The job's own variables beat a module's, but search paths have been built upon.
+            self.env = loaded | {name: value for name, value in job.env.items() if not name.endswith("PATH")}
+        if job.setup:
+            prelude = software.module_command(rehearsal) if re.search(r"\bmodule\b", job.setup) else ""
+            self.env = await setup.run(context, prelude + job.setup, self.env, output)
+        output.drain()
+        self.services = {process.pid for process in processes.descendants(os.getpid())}
 
     async def _warm_up(self, attempt: Attempt, interface: str | None, notice: Callable[[str], None]) -> None:
         context = self._context

@@ -26,7 +26,8 @@ async def join(context: Context, give_up: Callable[[], bool]) -> Wire | None:
         if launch.result() or give_up():
             return None
         attempts = launch.run.attempts()
-        if attempts and (claim := attempts[-1].claim()).get("launch") == launch.number:
+        claim = attempts[-1].claim() if attempts else {}
+        if (claim.get("launch"), claim.get("allocation")) == (launch.number, context.placement.allocation):
             addresses = [LOOPBACK] if context.node == 0 else claim["addresses"]
             wire = None
             # Node 0 serves its own process's leader, never a predecessor that still lingers.

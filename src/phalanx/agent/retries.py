@@ -1,21 +1,22 @@
-"""Whether another attempt follows. A pure function of the outcomes so far, so any new leader decides alike."""
+"""Whether another attempt follows. It depends only on the recorded outcomes, so any new leader decides alike."""
 
 import hashlib
-import os
-import re
 from dataclasses import replace
-from pathlib import Path
 
 from phalanx.record.files import Json
+from phalanx.record.folder import Attempt, Launch
 from phalanx.record.job import Job
-from phalanx.record.outcome import Kind, Outcome, State
-from phalanx.record.words import counted
+from phalanx.record.outcome import EXIT_PREEMPTED, EXIT_TIMED_OUT, Cause, Kind, Outcome, State
+from phalanx.record.words import counted, duration
 
 _JOBS_OWN = (Kind.EXCEPTION, Kind.EXIT, Kind.SIGNAL, Kind.OUT_OF_MEMORY, Kind.HANG)
 _PLATFORMS = (Kind.NODE_LOST, Kind.PREEMPTED)
-_SAVED_WORK = re.compile(r"ckpt|checkpoint|snapshot|state|\.(pth?|safetensors)$", re.IGNORECASE)
 _LINES_OF_A_LOOP = 3
-_MOST_FILES = 20_000
+
+
+def outcomes(launch: Launch) -> list[Outcome]:
+    """Closes any attempt that its leader left open, so call it only once that leader is gone."""
+    return [attempt.outcome() or _close_orphaned(launch, attempt) for attempt in launch.attempts()]
 
 
 def final_result(job: Job, outcomes: list[Outcome]) -> Outcome | None:
@@ -25,8 +26,12 @@ def final_result(job: Job, outcomes: list[Outcome]) -> Outcome | None:
     last = outcomes[-1]
     if last.state is not State.FAILED or last.cause is None or last.reason:
         return last
-    if last.cause.kind in _PLATFORMS:
-        if _count(outcomes, _PLATFORMS) <= job.max_preemptions:
+    if last.cause.kind is Kind.ALLOCATION_ENDED and not last.reached.get("saved"):
+        return replace(last, reason="it saved nothing new in this allocation, so another would only repeat it")
+    if last.cause.kind in (*_PLATFORMS, Kind.ALLOCATION_ENDED):
+        # With no --time, nothing else would stop a script that saves and never resumes.
+        counted_kinds = _PLATFORMS if job.time else (*_PLATFORMS, Kind.ALLOCATION_ENDED)
+        if _count(outcomes, counted_kinds) <= job.max_preemptions:
             return None
         return replace(last, reason=f"--max-preemptions {job.max_preemptions} is used up")
     if last.cause.kind not in _JOBS_OWN or not job.max_restarts:
@@ -36,6 +41,10 @@ def final_result(job: Job, outcomes: list[Outcome]) -> Outcome | None:
     if len(outcomes) > 1 and _is_repeat(outcomes[-2], last):
         return replace(last, reason="the same error came twice at the same place, with no progress between")
     return None
+
+
+def time_is_up(job: Job) -> Cause:
+    return Cause(Kind.TIME_LIMIT, f"the time limit of {duration(job.time or 0)} was reached", EXIT_TIMED_OUT)
 
 
 def may_restart(job: Job, outcomes: list[Outcome]) -> bool:
@@ -50,17 +59,19 @@ def reach(steps: int, last_lines: list[str]) -> Json:
     return {"steps": steps, "last_line": hashlib.sha256(last.encode(errors="replace")).hexdigest()[:12]}
 
 
-def saved_work_since(folders: list[Path], since: float) -> bool:
-    looked_at = 0
-    for folder in folders:
-        for parent, _, names in os.walk(folder):
-            for path in (os.path.join(parent, name) for name in names):
-                if _SAVED_WORK.search(path, len(str(folder.parent))) and os.lstat(path).st_mtime >= since:
-                    return True
-            looked_at += len(names)
-            if looked_at > _MOST_FILES:
-                return True  # In doubt, the user's budget decides.
-    return False
+def _close_orphaned(launch: Launch, attempt: Attempt) -> Outcome:
+    host = attempt.claim()["host"]
+    cause = Cause(Kind.NODE_LOST, f"node 0 ({host}) was lost: its agent died or fell silent", node=0, host=host)
+    events = attempt.events()
+    if warned := next((event for event in events if event["event"] == "vacating"), None):
+        # The scheduler's SIGKILL came before the grace was over. The node is not at fault.
+        cause = Cause(Kind.PREEMPTED, f"{warned['why']}, and was killed before its ranks had stopped", EXIT_PREEMPTED)
+    # It ended at its last sign of life: a wait in the queue since then must not count against --time.
+    claimed = attempt.claim_file.stat().st_mtime
+    lasted = max(file.stat().st_mtime for file in attempt.path.glob("[!.]*")) - claimed
+    outcome = Outcome(State.FAILED, attempt.claim()["time"] + lasted, cause)
+    launch.create_even_if_full(attempt.outcome_file, outcome.to_json())
+    return attempt.outcome() or outcome
 
 
 def _count(outcomes: list[Outcome], kinds: tuple[Kind, ...]) -> int:

@@ -3,12 +3,23 @@
 import sys
 from pathlib import Path
 
-launch_dir = Path(__file__).resolve().parent.parent
+from phalanx.record.folder import Launch
 
-if sys.argv[1:2] == ["shell"]:
+launch_dir = Path(__file__).resolve().parent.parent
+role, *arguments = sys.argv[1:] or [""]
+
+if role == "shell":
     from phalanx.agent import shell
 
-    sys.exit(shell.main(launch_dir, int(sys.argv[2]), sys.argv[3:]))
+    sys.exit(shell.main(launch_dir, int(arguments[0]), arguments[1:]))
+elif role == "steward":
+    from phalanx.agent.slurm.steward import Steward
+
+    sys.exit(Steward(Launch.at(launch_dir)).run(arguments))
+elif role == "build-environment":
+    from phalanx.agent import building
+
+    sys.exit(building.main(Launch.at(launch_dir)))
 else:
     from phalanx.agent import main
 

@@ -13,7 +13,7 @@ _SHELLS_OWN = ("_", "SHLVL", "OLDPWD")
 _DUMP = "import json, os, sys; json.dump(dict(os.environ), open(sys.argv[1], 'w'))"
 
 
-async def run(context: Context, command: str, env: Env, output: Output) -> Env:
+async def run(context: Context, command: str, env: Env, output: Output, what: str = "the set-up command") -> Env:
     exported = context.scratch / "exported"
     dump = shlex.join([sys.executable, "-I", "-S", "-c", _DUMP, str(exported)])
     # The trap covers an early `exit 0`; the last line covers a command that sets a trap of its own.
@@ -25,7 +25,7 @@ async def run(context: Context, command: str, env: Env, output: Output) -> Env:
         raise context.fault(Kind.SETUP_FAILED, f"could not start bash for the set-up: {error}") from None
     if code := shell_code(await child.exit_code):
         detail = "\n".join(output.last_lines())
-        raise context.fault(Kind.SETUP_FAILED, f"the set-up command exited with code {code}", code, detail)
+        raise context.fault(Kind.SETUP_FAILED, f"{what} exited with code {code}", code, detail)
     if not exported.exists():  # It ended in `exec`.
         return env
     after: Env = json.loads(exported.read_text())

@@ -21,8 +21,8 @@ def main(launch_dir: Path, node: int, command: list[str]) -> int:
     if env is None:
         job = launch.job()
         env = environment.for_node(os.environ, launch, job, environment.Placement(node), resources.usable_cores())
-        if job.setup:
-            print("phalanx: the run is not live, so its set-up command's variables are missing", file=sys.stderr)
+        if job.setup or job.modules or job.environment or job.requirements:
+            print("phalanx: the run is not live, so its modules, environment and set-up are missing", file=sys.stderr)
     env |= {name: os.environ[name] for name in ("TERM", "COLORTERM") if name in os.environ}
     command = command or [os.environ.get("SHELL", "/bin/sh")]
     try:

@@ -125,6 +125,12 @@ class Supervisor:
             self._stop(0 if at_once else self._job.grace, "cancelled")
             self._settle()
 
+    def vacate(self, cause: Cause, grace: float) -> None:
+        """The scheduler is about to take the nodes back."""
+        if not self._all_succeeded() and not self._culprits():
+            self._fail(cause, grace)
+            self._settle()
+
     def request_stacks(self, then: Callable[[list[Json], list[int]], None]) -> None:
         """`then` gets the stacks and the nodes that did not answer."""
         if self._survey is None:
@@ -140,8 +146,7 @@ class Supervisor:
         if self.phase in (Phase.STOPPING, Phase.ENDED):
             pass
         elif time_left is not None and now - self._began >= time_left:
-            message = f"the time limit of {duration(self._job.time or 0)} was reached"
-            self._fail(Cause(Kind.TIME_LIMIT, message, EXIT_TIMED_OUT), self._job.grace)
+            self._fail(retries.time_is_up(self._job), self._job.grace)
         elif self.phase is Phase.GATHERING:
             if in_phase >= self._job.join_timeout:
                 self._fail(self._absentees())
@@ -298,6 +303,8 @@ class Supervisor:
         """End the attempt for a reason other than a rank's own failure. The first such reason stands."""
         if self._cause is None:
             self._cause = cause
+            if cause.kind in (Kind.PREEMPTED, Kind.ALLOCATION_ENDED):
+                self._effects.event("vacating", why=cause.message)
             if grace is None:
                 grace = _GRACE_BEFORE_RESTART if cause.kind is Kind.NODE_LOST else self._failure_grace()
             self._stop(grace, cause.message)

@@ -1,16 +1,25 @@
 """Places to run. A backend gets N nodes and starts one agent on each; the agent does the rest."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from phalanx.errors import PhalanxError
 
 if TYPE_CHECKING:
-    from phalanx.backends.base import Backend
+    from phalanx.backends.base import Backend, Place
+
+KINDS = ("local", "slurm")
 
 
-def for_target(target: str) -> "Backend":
-    if target == "local":
+@functools.cache
+def at(place: "Place") -> "Backend":
+    """One object for each place, so that its runs share a connection and a query."""
+    if place.backend == "local":
         from phalanx.backends.local.backend import LocalBackend
 
-        return LocalBackend()
-    raise PhalanxError(f"There is no target named {target}. The only one is local.")
+        return LocalBackend(place)
+    if place.backend == "slurm":
+        from phalanx.backends.slurm.backend import SlurmBackend
+
+        return SlurmBackend(place)
+    raise PhalanxError(f"This Phalanx has no backend named {place.backend}. Upgrade it.")

@@ -1,12 +1,16 @@
 """The seam between runs and the places where they run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from phalanx.errors import PhalanxError
+from phalanx.home import runs_dir
+from phalanx.hosts.host import connect
+from phalanx.hosts.mirror import Part
 from phalanx.record.folder import Launch, RunFolder
 from phalanx.record.job import Job
 
@@ -14,10 +18,31 @@ if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
 
 
+class Place(NamedTuple):
+    """All that is needed to find a run again. It is stored with the run, which so outlives its target."""
+
+    backend: str = "local"
+    host: str | None = None
+    run_root: str | None = None
+    python: str | None = None
+
+
+class Rejected(PhalanxError):
+    """The scheduler has certainly not taken the job."""
+
+
 @dataclass(frozen=True)
-class Capacity:
-    gpus_per_node: int
-    """The most GPUs that one node can have."""
+class Pool:
+    """Nodes that a job can be sent to, such as a partition."""
+
+    name: str
+    is_default: bool
+    nodes: int
+    free_nodes: int
+    gpus: int
+    free_gpus: int
+    gpu_types: list[str] = field(default_factory=list)
+    time_limit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -25,12 +50,16 @@ class Plan:
     """Exactly what will be submitted. A dry run prints this object, and a real one submits it."""
 
     launch: Launch
+    """As the nodes see it."""
     job: Job
     request: list[str]
     """The command that hands the job to the scheduler."""
     agents: list[list[str]]
-    """The command that starts each node's agent."""
+    """The command that starts each node's agent, unless `script` shows it."""
     warnings: list[str] = field(default_factory=list)
+    script: str | None = None
+    python: str | None = None
+    """The interpreter that runs the agents."""
 
 
 class Presence(Enum):
@@ -38,6 +67,8 @@ class Presence(Enum):
     PLACED = auto()
     GONE = auto()
     UNREACHABLE = auto()
+    SILENT = auto()
+    """The link or the scheduler is down, and may well come back."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +82,31 @@ class Sighting:
 class Backend(ABC):
     stops_with_client: bool
     """Whether Ctrl-C in `phalanx run` cancels the run, rather than just ceasing to follow it."""
+    poll_interval: float
+    """The shortest pause between two looks at a run."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.host = connect(place.host)
+
+    def folder(self, run_id: str) -> RunFolder:
+        """A run's folder as its nodes see it."""
+        return RunFolder(Path(self.place.run_root or runs_dir()) / run_id)
 
     @abstractmethod
-    def capacity(self) -> Capacity: ...
+    def pools(self) -> list[Pool]: ...
 
     @abstractmethod
-    def plan(self, spec: "JobSpec", job: Job, launch: Launch, capacity: Capacity) -> Plan:
-        """Make the choices that `spec` left open, or refuse it. Changes nothing."""
+    def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
+        """Make the choices that `spec` left open, or refuse it. Changes nothing. A dry run may do without the site."""
 
     @abstractmethod
-    def submit(self, plan: Plan) -> None:
-        """Hand over a launch whose folder is complete, and record a handle in it."""
+    def stage(self, plan: Plan, draft: Launch, say: Callable[[str], None]) -> None:
+        """Take a complete draft to where the nodes will look for it, unless it is about to be renamed there."""
+
+    @abstractmethod
+    def submit(self, plan: Plan, say: Callable[[str], None]) -> None:
+        """Hand over a launch that is in place."""
 
     @abstractmethod
     def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
@@ -69,14 +114,22 @@ class Backend(ABC):
 
     @abstractmethod
     def reach(self, run: RunFolder) -> RunFolder:
-        """The run's record, up to date, in a folder that this machine can read."""
+        """The run's record in a folder that this machine can read, as of the last `refresh`."""
 
     @abstractmethod
+    def refresh(self, runs: Sequence[RunFolder], part: Part) -> None: ...
+
     def post(self, launch: Launch, request: Path) -> None:
         """Create an empty file in the launch's folder, where the leader looks for requests."""
+        self.host.ask("create", path=str(self.folder(launch.run.id).path / request.relative_to(launch.run.path)))
 
-    @abstractmethod
-    def cancel(self, launch: Launch, at_once: bool) -> None: ...
+    def cancel(self, launch: Launch, at_once: bool) -> None:
+        for request in [launch.kill_file] * at_once + [launch.cancel_file]:
+            self.post(launch, request)
+
+    def job_id(self, launch: Launch) -> str | None:
+        """The scheduler's own name for a launch."""
+        return None
 
     @abstractmethod
     def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:

@@ -25,7 +25,7 @@ def cancel(
     if (status := found.wait(timeout=2)).state.live:
         terminal.notice(f"the ranks have up to {duration(grace)} to stop; --force kills them now")
         status = found.wait(timeout=grace + _BEYOND_GRACE)
-    if status.state.live:
+    if status.state.live or status.out_of_touch:
         raise PhalanxError(f"Run {found.id} has not stopped yet. The request stands; see `phalanx status {found.id}`.")
     if as_json:
         terminal.print_json(status.to_json())

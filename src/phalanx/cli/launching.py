@@ -15,26 +15,31 @@ from phalanx.cli.report import exit_code, print_closing, shape
 from phalanx.record.words import counted, duration, size
 from phalanx.runs.explain import explain
 from phalanx.runs.logs import LogReader
+from phalanx.runs.prepare import Prepared
 from phalanx.runs.run import Run
-from phalanx.runs.submit import Prepared, submit
+from phalanx.runs.submit import submit
 
 _NAMED_LEFT_OUT = 6
 
 
-def launch(prepared: Prepared, detach: bool, dry_run: bool, as_json: bool) -> None:
+def launch(prepared: Prepared, detach: bool, dry_run: bool, as_json: bool, sum_up_success: bool = True) -> None:
     for text in prepared.warnings:
         terminal.warning(text)
     if dry_run:
         return _print_plan(prepared, as_json)
-    first_attempt = len(prepared.plan.launch.run.attempts()) + 1
     interrupts = _Interrupts(prepared.plan.job.grace)
-    run = submit(prepared)
+    # An upload or a build is slow, and can be broken off with no harm.
+    if prepared.backend.stops_with_client:
+        interrupts.listen()
+    run = submit(prepared, terminal.notice)
+    first_attempt = len(run.record.attempts()) - len(run.launch.attempts()) + 1
+    interrupts.listen()
     interrupts.aim_at(run)
     job = prepared.plan.job
     what = "run" if prepared.plan.launch.number == 1 else "resuming"
-    terminal.notice(
-        f"{what} {terminal.paint(run.id, 'bold', sys.stderr)} ({run.name}) on {prepared.spec.on}, {shape(job)}"
-    )
+    job_id = run.backend.job_id(run.launch)
+    where = prepared.spec.on + (f" as job {job_id}" if job_id else "")
+    terminal.notice(f"{what} {terminal.paint(run.id, 'bold', sys.stderr)} ({run.name}) on {where}, {shape(job)}")
     terminal.notice("; ".join(f"{label} {text}" for label, text in _code_fields(prepared)))
     if detach:
         terminal.notice(f"follow it with `phalanx logs -f {run.id}`")
@@ -47,8 +52,10 @@ def launch(prepared: Prepared, detach: bool, dry_run: bool, as_json: bool) -> No
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         while run.wait(timeout=0.1).state.live:
             interrupts.handle(terminal.notice)
-    status = run.wait()
-    print_closing(explain(run), run, sys.stderr)
+    # Following has already outwaited any outage, or given up on it.
+    status = run.status() if run.status().out_of_touch else run.wait(say=terminal.notice)
+    if sum_up_success or exit_code(status):
+        print_closing(explain(run), run, sys.stderr)
     if as_json:
         terminal.print_json(status.to_json())
     raise typer.Exit(exit_code(status))
@@ -61,6 +68,8 @@ class _Interrupts:
         self._grace = grace
         self._run: Run | None = None
         self._count = self._handled = 0
+
+    def listen(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._note)
 
@@ -105,6 +114,7 @@ def _print_plan(prepared: Prepared, as_json: bool) -> None:
                 "job": asdict(plan.job),
                 "request": plan.request,
                 "agents": plan.agents,
+                "script": plan.script,
                 "code": code and {"files": list(code.files), "bytes": code.size, "left_out": code.left_out},
                 "warnings": prepared.warnings,
             }
@@ -117,6 +127,8 @@ def _print_plan(prepared: Prepared, as_json: bool) -> None:
             "launcher",
             job.launcher + (", cold" if job.no_preload else "".join(f", preloading {m}" for m in job.preload)),
         ),
+        ("modules", " ".join(job.modules)),
+        ("environment", job.environment or (f"built from {job.requirements}" if job.requirements else "")),
         ("setup", (job.setup or "").strip()),
         ("env", "\n".join(f"{name}={shlex.quote(value)}" for name, value in job.env.items())),
         ("datasets", "\n".join(f"{name}={location}" for name, location in job.datasets.items())),
@@ -131,4 +143,8 @@ def _print_plan(prepared: Prepared, as_json: bool) -> None:
         ("agents", "\n".join(map(shlex.join, plan.agents))),
     ]
     print(f"Dry run of {prepared.name} on {prepared.spec.on}, {shape(job)}. Nothing was submitted.")
-    return terminal.print_fields([field for field in fields if field[1]], sys.stdout)
+    kept = ("from", "code", "left out", "linked", "submit")
+    terminal.print_fields(
+        [(label, text) for label, text in fields if text and (label in kept or not job.as_is)], sys.stdout
+    )
+    return print(f"\n{plan.script}", end="") if plan.script else None

@@ -23,6 +23,7 @@ def logs(
     from phalanx.runs.logs import Line, LogReader
 
     found = find(run)
+    found.status()
     jobs = [launch.job() for launch in found.record.launches()]
     ranks = range(max(job.nodes if job.launcher == "node" else job.world_size for job in jobs))
     if rank is not None and rank not in ranks:
@@ -34,9 +35,11 @@ def logs(
     reader = LogReader(found, attempt, rank, tail=tail)
     shown = printer.LogPrinter(sys.stdout, max(job.nodes for job in jobs), labels=rank is None, as_json=as_json)
     if tail is not None:
-        shown.show(deque((entry for entry in reader.news() if isinstance(entry, Line)), maxlen=tail))
+        shown.show(deque((entry for entry in reader.news(even_if_stale=True) if isinstance(entry, Line)), maxlen=tail))
     if follow:
         printer.follow(found, reader, shown)
     else:
-        shown.show(reader.news())
+        shown.show(reader.news(even_if_stale=True))
         shown.close()
+    if reader.outage:
+        raise PhalanxError(f"{reader.outage} Only what was fetched before is shown.")

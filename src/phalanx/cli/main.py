@@ -5,7 +5,23 @@ from typing import Annotated
 import typer
 
 from phalanx import __version__
-from phalanx.cli import cancel, logs, ls, metrics, resume, rm, run, shell, stacks, status, wait, why
+from phalanx.cli import (
+    cancel,
+    importing,
+    logs,
+    ls,
+    metrics,
+    pull,
+    resume,
+    rm,
+    run,
+    shell,
+    stacks,
+    status,
+    target,
+    wait,
+    why,
+)
 from phalanx.errors import PhalanxError
 
 app = typer.Typer(
@@ -26,9 +42,12 @@ for command in (
     cancel.cancel,
     resume.resume,
     shell.shell,
+    pull.pull,
     rm.rm,
 ):
     app.command()(command)
+app.command("import")(importing.import_script)
+app.add_typer(target.app, name="target")
 
 
 def _print_version(asked: bool) -> None:

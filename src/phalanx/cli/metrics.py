@@ -30,13 +30,19 @@ def metrics(
     as_json: Annotated[bool, typer.Option("--json", help="Print every report as JSON.")] = False,
 ) -> None:
     """Show what the job gave to phalanx.train.report. RUN may also be a folder under phalanx_runs."""
+    from phalanx.hosts.mirror import Part
     from phalanx.record.folder import RunFolder
     from phalanx.runs.find import find
     from phalanx.runs.metrics import reporting_ranks
 
     if as_csv and as_json:
         raise PhalanxError("Give --csv or --json, not both.")
-    record = RunFolder(Path(run)) if Path(run, "attempts").is_dir() else find(run).record
+    if Path(run, "attempts").is_dir():
+        record = RunFolder(Path(run))
+    else:
+        if outage := (found := find(run)).refresh(Part.METRICS, Part.HISTORY):
+            terminal.warning(f"{outage} Only what was fetched before is shown.")
+        record = found.record
     ranks = reporting_ranks(record)
     if rank is not None and ranks and rank not in ranks:
         raise PhalanxError(f"Rank {rank} has reported nothing; {numbered('rank', ranks)} did.")

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
 
 
-_ADD_UP = {"env", "links", "datasets"}
+_ADD_UP = {"env", "links", "datasets", "sbatch"}
 
 
 def _option(metavar: str | None, text: str, *names: str) -> Any:
@@ -61,11 +61,28 @@ StartupTimeout = Annotated[
     _option("TIME", "Quiet allowed at the start. Default: 3 times the limit, at least 30s."),
 ]
 JoinTimeout = Annotated[str | None, _option("TIME", "Time for all nodes to join. Default: 5m.")]
-HeartbeatTimeout = Annotated[str | None, _option("TIME", "Silence that makes a node lost. Default: 15s.")]
+HeartbeatTimeout = Annotated[str | None, _option("TIME", "Silence that makes a node lost. Default: 60s, locally 15s.")]
+
+
+Modules = Annotated[list[str] | None, _option("NAME", "Load this module first. Repeatable.", "--modules")]
+Environment = Annotated[str | None, _option("NAME|PREFIX", "A conda, micromamba or virtual environment to run in.")]
+Requirements = Annotated[str | None, _option("FILE", "Build the environment from requirements.txt or a conda file.")]
+
+CpusPerProc = Annotated[int | None, _option("N", "CPUs for each rank. Default: 1, or up to 8 for each GPU.")]
+Memory = Annotated[str | None, _option("SIZE", "Memory for each node, as in 64G, or all.", "--memory", "--mem")]
+GpuType = Annotated[str | None, _option("TYPE", "The kind of GPU, as the cluster spells it.")]
+AllocationTime = Annotated[str | None, _option("TIME", "Ask for this much at a time, then save and queue again.")]
+Partition = Annotated[str | None, _option("NAME", "Slurm's partition.", "--partition", "-p")]
+Account = Annotated[str | None, _option("NAME", "Slurm's account.", "--account", "-A")]
+Qos = Annotated[str | None, _option("NAME", "Slurm's QOS.")]
+Constraint = Annotated[str | None, _option("FEATURES", "Slurm's constraint.")]
+Reservation = Annotated[str | None, _option("NAME", "Slurm's reservation.")]
+Exclude = Annotated[str | None, _option("NODES", "Nodes to stay off.")]
+Sbatch = Annotated[list[str] | None, _option("OPTION", "Any other sbatch option, as in --sbatch=--exclusive.")]
 
 
 def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callable[[str], str]) -> "JobSpec":
-    """The spec that `base` gives once the flags in `params` override it. Variables, links and datasets add up."""
+    """The spec that `base` gives once the flags in `params` override it. Those in `_ADD_UP` add to it."""
     from phalanx.job.spec import JobSpec, build
 
     flags = {key: value for key, value in params.items() if key in JobSpec.model_fields and value not in (None, (), [])}
@@ -73,6 +90,9 @@ def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callab
     values = {**base, **flags}
     if flags.get("no_preload") and "preload" not in flags:
         values.pop("preload", None)
+    for one, other in (("environment", "requirements"), ("requirements", "environment")):
+        if one in flags and other not in flags:
+            values.pop(other, None)
 
     def flag(key: str) -> str:
         return f"--{key.removesuffix('s') if key in _ADD_UP else key.replace('_', '-')}"

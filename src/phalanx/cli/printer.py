@@ -10,11 +10,10 @@ from typing import TextIO
 from phalanx.cli import terminal
 from phalanx.record.outcome import State
 from phalanx.runs.logs import Event, Line, LogReader, Source
-from phalanx.runs.run import POLL_INTERVAL, Run
+from phalanx.runs.run import Patience, Run
 
 _COLOURS = ("cyan", "green", "magenta", "blue", "yellow", "bright_cyan", "bright_green", "bright_magenta")
 _LONGEST_BAR_PAUSE = 30.0
-_SLOWEST_POLL = 0.5
 
 
 class LogPrinter:
@@ -95,7 +94,7 @@ class LogPrinter:
             self._stream.write(f"{self._label(line.source)}{line.text}\n")
 
     def _label(self, source: Source) -> str:
-        if self._labels is None:
+        if self._labels is None or source.kind == "batch":
             return ""
         if source not in self._labels:
             node = [f"node {source.node}"] if self._nodes > 1 or source.kind == "node" else []
@@ -135,18 +134,17 @@ def follow(
     between_polls: Callable[[Callable[[str], None]], None] = lambda say: None,
 ) -> None:
     """Print until the run, or the attempt that `reader` is held to, has ended."""
-    pause, waiting_for = POLL_INTERVAL, None
+    patience, waiting_for = Patience(run, printer.say), None
     try:
         while True:
             status = run.status()
             busy = printer.show(reader.news())
-            if not status.state.live or reader.finished:
+            outage = status.reason if status.out_of_touch else reader.outage
+            if not patience.outlasts(outage) and (outage or not status.state.live or reader.finished):
                 return
             if status.state is State.QUEUED and status.reason != waiting_for:
                 printer.say(f"queued: {(waiting_for := status.reason)}")
             between_polls(printer.say)
-            # A follower that polls hard takes cores from the very job that it shows.
-            pause = POLL_INTERVAL if busy else min(_SLOWEST_POLL, pause * 1.2)
-            time.sleep(pause)
+            patience.pause(busy)
     finally:
         printer.close()

@@ -28,6 +28,8 @@ def exit_code(status: Status) -> int:
 
 
 def shape(job: Job) -> str:
+    if job.as_is:
+        return "as its script asks"
     ranks = "" if job.launcher == "node" else f" x {counted(job.procs_per_node, 'rank')}"
     return (
         counted(job.nodes, "node")
@@ -44,6 +46,14 @@ def headline(status: Status, stream: TextIO) -> str:
     if status.state is State.FAILED:
         text += f" with exit code {status.exit_code}"
     return f"{text}: {status.reason}" if status.reason else text
+
+
+def where_outputs(status: Status) -> str:
+    return (
+        f"{status.host}:{status.work_dir}\nfetch them with `phalanx pull {status.id}`"
+        if status.host
+        else status.work_dir
+    )
 
 
 def describe_steps(steps: Json) -> str:
@@ -74,7 +84,7 @@ def print_closing(why: Explanation, run: Run, stream: TextIO) -> None:
     fields = [("took", took + (f"; {status.attempts} attempts in all" if status.attempts > 1 else ""))]
     if steps := history.steps(run.record, history.time_spent(run.record, status.state.live)):
         fields += [("steps", describe_steps(steps))]
-    fields += [("outputs", status.work_dir + _new_files(run)), ("logs", f"phalanx logs {status.id}")]
+    fields += [("outputs", where_outputs(status) + _new_files(run)), ("logs", f"phalanx logs {status.id}")]
     print_why(why, stream, fields)
 
 

@@ -27,12 +27,26 @@ def resume(
     hang_timeout: options.HangTimeout = None,
     grace: options.Grace = None,
     time: options.Time = None,
+    modules: options.Modules = None,
+    environment: options.Environment = None,
+    requirements: options.Requirements = None,
+    cpus_per_proc: options.CpusPerProc = None,
+    memory: options.Memory = None,
+    gpu_type: options.GpuType = None,
+    allocation_time: options.AllocationTime = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+    constraint: options.Constraint = None,
+    reservation: options.Reservation = None,
+    exclude: options.Exclude = None,
+    sbatch: options.Sbatch = None,
 ) -> None:
     """Go on with a stopped run, under the same id, work folder and code. Budgets and --time start afresh."""
     from phalanx.cli.launching import launch
     from phalanx.runs.find import find
-    from phalanx.runs.submit import prepare_resume
+    from phalanx.runs.prepare import prepare_resume
 
     found = find(run)
     spec = options.spec_from(ctx.params, found.launch.request().get("spec", {}), lambda key: f"the run's {key}")
-    launch(prepare_resume(found, spec, update_code), detach, dry_run, as_json)
+    launch(prepare_resume(found, spec, update_code, dry_run), detach, dry_run, as_json)

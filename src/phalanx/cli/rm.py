@@ -2,20 +2,31 @@ from typing import Annotated
 
 import typer
 
+from phalanx.cli import terminal
+
 _STOP_TIMEOUT = 60.0
 
 
 def rm(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help='Ids, unique prefixes or names, or "last".')],
     force: Annotated[bool, typer.Option("--force", "-f", help="Kill a live run first.")] = False,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Delete only this machine's copy of a run whose host is gone for good.")
+    ] = False,
 ) -> None:
-    """Delete runs with their logs and outputs. What they link to is left alone."""
+    """Delete runs with their logs and outputs, on the cluster too. What they link to is left alone."""
     from phalanx.runs.find import find
 
     found = {run.id: run for run in (find(reference, unique_name=True) for reference in runs)}
     for run in found.values():
-        if force:
-            run.cancel(at_once=True)
-            run.wait(_STOP_TIMEOUT)
-        run.remove(even_if_unreachable=force)
+        if forget and run.backend.host.alias:
+            run.forget()
+            terminal.notice(
+                f"nothing was stopped or deleted in {run.backend.host.spell(run.backend.folder(run.id).path)}"
+            )
+        else:
+            if force:
+                run.cancel(at_once=True)
+                run.wait(_STOP_TIMEOUT)
+            run.remove(even_if_unreachable=force)
         print(f"Removed {run.id} ({run.name})")

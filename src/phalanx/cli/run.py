@@ -1,20 +1,28 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from phalanx.cli import options
 from phalanx.errors import PhalanxError
+from phalanx.job.sbatch import is_batch_script
+
+if TYPE_CHECKING:
+    from phalanx.job.spec import JobSpec
 
 _JOB_FILES = (".yaml", ".yml")
 
 
 class RunCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """What follows a script is the script's. A job file takes no arguments, so options may follow it."""
+        """What follows a script is the script's. But options may follow a job file or a batch script."""
         rest = self.make_parser(ctx).parse_args(list(args))[0].get("words")
-        if isinstance(rest, tuple | list) and rest and rest[0].lower().endswith(_JOB_FILES):
+        if (
+            isinstance(rest, tuple | list)
+            and rest
+            and (rest[0].lower().endswith(_JOB_FILES) or is_batch_script(rest[0]))
+        ):
             ctx.allow_interspersed_args = True
         return super().parse_args(ctx, args)
 
@@ -23,7 +31,7 @@ def run(
     ctx: typer.Context,
     words: Annotated[
         list[str],
-        typer.Argument(metavar="SCRIPT [ARGS]...", help="train.py, -m MODULE, job.yaml, or -- COMMAND."),
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="train.py, -m MODULE, job.yaml, train.sbatch, or -- COMMAND."),
     ],
     module: Annotated[bool, typer.Option("--module", "-m", help="Run a module, as `python -m` does.")] = False,
     on: Annotated[str | None, typer.Option(metavar="TARGET", help="Where to run. Default: local.")] = None,
@@ -51,15 +59,36 @@ def run(
     startup_timeout: options.StartupTimeout = None,
     join_timeout: options.JoinTimeout = None,
     heartbeat_timeout: options.HeartbeatTimeout = None,
+    modules: options.Modules = None,
+    environment: options.Environment = None,
+    requirements: options.Requirements = None,
+    cpus_per_proc: options.CpusPerProc = None,
+    memory: options.Memory = None,
+    gpu_type: options.GpuType = None,
+    allocation_time: options.AllocationTime = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+    constraint: options.Constraint = None,
+    reservation: options.Reservation = None,
+    exclude: options.Exclude = None,
+    sbatch: options.Sbatch = None,
+    as_is: Annotated[bool | None, typer.Option("--as-is", help="Hand a batch script to sbatch untouched.")] = None,
 ) -> None:
     """Start a job, follow its logs, and exit with its code.
 
     Options go before the script, as with torchrun. The current folder is frozen, and ranks start in a copy of it.
     """
     from phalanx.cli.launching import launch
-    from phalanx.runs.submit import prepare
+    from phalanx.runs.prepare import prepare
 
-    if not module and words[0].lower().endswith(_JOB_FILES):
+    if as_is:
+        spec = _as_it_is(ctx.params, words)
+    elif not module and is_batch_script(words[0]):
+        from phalanx.cli.importing import translate_to_run
+
+        spec = options.spec_from(ctx.params, translate_to_run(words, nodes), lambda key: f"{words[0]}: {key}")
+    elif not module and words[0].lower().endswith(_JOB_FILES):
         from phalanx.job import jobfile
 
         if len(words) > 1:
@@ -72,4 +101,11 @@ def run(
         spec = options.spec_from(ctx.params, found.values, origin)
     else:
         spec = options.spec_from(ctx.params, {"command": ["python", "-m", *words] if module else words}, str)
-    launch(prepare(spec, Path.cwd()), detach, dry_run, as_json)
+    launch(prepare(spec, Path.cwd(), dry_run), detach, dry_run, as_json)
+
+
+def _as_it_is(params: dict[str, Any], words: list[str]) -> "JobSpec":
+    spec = options.spec_from(params, {"command": words, "on": "slurm"}, str)
+    if others := sorted(spec.model_fields_set - {"command", "on", "name", "links", "as_is"}):
+        raise PhalanxError(f"--as-is changes nothing, so {', '.join(others)} cannot apply. Put that in the script.")
+    return spec

@@ -17,8 +17,11 @@ def shell(
     from phalanx.runs.find import find
 
     found = find(run)
+    found.status()
     nodes = range(found.launch.job().nodes)
     if node not in nodes:
         raise PhalanxError(f"Run {found.id} has no node {node}, only {numbered('node', nodes)}.")
+    if found.launch.job().as_is:
+        raise PhalanxError(f"Run {found.id} went to Slurm as it is, so it has no agent. Use `srun --overlap --jobid`.")
     words = found.backend.exec_command(found.launch, node, command or [])
     os.execvp(words[0], words)

@@ -10,12 +10,14 @@ from phalanx.record.words import duration, size
 
 def status(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
     """Show a run's state, where its time went, its attempts, and what its nodes used."""
-    from phalanx.cli.report import describe_steps, headline, shape
+    from phalanx.cli.report import describe_steps, headline, shape, where_outputs
+    from phalanx.hosts.mirror import Part
     from phalanx.runs import history, training
     from phalanx.runs.find import find
 
     found = find(run)
     now = found.status()
+    found.refresh(Part.HISTORY)
     spent = history.time_spent(found.record, now.state.live)
     attempts, usage, warnings = (
         history.attempts(found.record),
@@ -33,12 +35,12 @@ def status(run: options.RunName = "last", as_json: options.AsJson = False) -> No
         *([("cause", f"{now.cause.message}\nmore with `phalanx why {now.id}`")] if now.cause else []),
         *(("warning", text) for text in warnings),
         ("command", shlex.join(job.command)),
-        ("on", f"{now.target}, {shape(job)}"),
+        ("on", f"{now.target}, {shape(job)}" + (f", as job {now.job_id}" if now.job_id else "")),
         ("created", f"{datetime.fromtimestamp(now.created):%Y-%m-%d %H:%M:%S}"),
         ("time", f"{duration(sum(spent.values()))}: {', '.join(shares)}"),
         *([("steps", describe_steps(steps))] if steps else []),
         *([("straggler", _describe_straggler(straggler, job.procs_per_node))] if straggler else []),
-        ("outputs", now.work_dir),
+        ("outputs", where_outputs(now)),
     ]
     terminal.print_fields(fields, sys.stdout)
     if attempts:

@@ -12,7 +12,7 @@ def wait(run: options.RunName = "last", as_json: options.AsJson = False) -> None
     from phalanx.runs.find import find
 
     found = find(run)
-    status = found.wait()
+    status = found.wait(say=terminal.notice)
     if as_json:
         terminal.print_json(status.to_json())
     else:

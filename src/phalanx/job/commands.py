@@ -44,10 +44,12 @@ def script_of(command: list[str]) -> str | None:
     return None if index is None else command[index]
 
 
-def require_runnable(command: list[str], source_dir: Path, env: dict[str, str]) -> None:
-    script = script_of(command)
-    if script and not (source_dir / script).exists():
+def require_script(script: str, source_dir: Path) -> None:
+    if not (source_dir / script).exists():
         raise PhalanxError(f"{script} does not exist in {source_dir}.{_near(source_dir / script)}")
+
+
+def require_program(command: list[str], source_dir: Path, env: dict[str, str]) -> None:
     program = with_default_python(command, env)[0]
     if "/" in program:
         if not shutil.which(source_dir / program):

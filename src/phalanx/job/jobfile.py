@@ -11,7 +11,7 @@ import yaml
 from phalanx.errors import PhalanxError
 
 LARGEST = 1024 * 1024
-_SINGULARS = {"link": "links", "dataset": "datasets"}
+_SINGULARS = {"link": "links", "dataset": "datasets", "module": "modules"}
 _NOTHING = ("", "~", "null", "Null", "NULL")
 
 
@@ -45,6 +45,19 @@ def read(path: Path) -> JobFile:
         if not (isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NOTHING):
             found.values[name] = _value(path, node, depth=0)
     return found
+
+
+def spell(values: dict[str, Any]) -> str:
+    """A job file that `read` gives back."""
+
+    def text(dumper: yaml.SafeDumper, value: str) -> yaml.ScalarNode:
+        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style="|" if "\n" in value else None)
+
+    class Dumper(yaml.SafeDumper):
+        pass
+
+    Dumper.add_representer(str, text)
+    return yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=10**9)
 
 
 def _value(path: Path, node: yaml.Node, depth: int) -> Any:

@@ -4,16 +4,18 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from phalanx.agent.environment import RESERVED
 from phalanx.errors import PhalanxError
 from phalanx.job.durations import to_seconds
+from phalanx.job.sbatch import options as sbatch_options
 
 MOST_NODES = 16384
 MOST_PER_NODE = 1024
+_SITE_NAMES = ("partition", "account", "qos", "constraint", "reservation", "exclude", "gpu_type")
 
 
 def _seconds(bare_is_seconds: bool) -> BeforeValidator:
@@ -21,6 +23,7 @@ def _seconds(bare_is_seconds: bool) -> BeforeValidator:
 
 
 _Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False), _seconds(True)]
+_Length = Annotated[float, Field(gt=0, allow_inf_nan=False), _seconds(False)]
 _Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
@@ -38,6 +41,11 @@ class JobSpec(BaseModel):
     cpu: bool = False
     launcher: Literal["torch", "node", "torchrun"] = "torch"
     setup: str | None = None
+    modules: _Names = []
+    environment: str | None = None
+    requirements: str | None = None
+    slurm_variables: bool = False
+    as_is: bool = False
     preload: _Names = []
     no_preload: bool = False
     env: dict[str, str] = {}
@@ -46,12 +54,61 @@ class JobSpec(BaseModel):
     max_restarts: int = Field(0, ge=0)
     max_preemptions: int = Field(10, ge=0)
     grace: Annotated[float, Field(ge=0, allow_inf_nan=False), _seconds(True)] = 60
-    time: Annotated[float, Field(gt=0, allow_inf_nan=False), _seconds(False)] | None = None
+    time: _Length | None = None
     hang_timeout: _Timeout | None = None
     hang_warning: _Timeout = 300
     startup_timeout: _Timeout | None = None
     join_timeout: _Timeout = 300
     heartbeat_timeout: Annotated[_Timeout, Field(ge=1)] | None = None
+    cpus_per_proc: int | None = Field(None, ge=1, le=MOST_PER_NODE * 16)
+    allocation_time: _Length | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    reservation: str | None = None
+    exclude: str | None = None
+    gpu_type: str | None = None
+    memory: str | None = None
+    sbatch: _Names = []
+
+    CLUSTER_KEYS: ClassVar = (*_SITE_NAMES, "allocation_time", "memory", "sbatch")
+
+    @field_validator(*_SITE_NAMES, mode="before")
+    @classmethod
+    def _is_one_line(cls, value: Any) -> Any:
+        value = ",".join(map(str, value)) if isinstance(value, list) else value
+        if isinstance(value, str) and not value.isprintable():
+            raise ValueError("it must be one line of plain text")
+        return value
+
+    @field_validator("gpu_type")
+    @classmethod
+    def _is_a_gpu_type(cls, value: str | None) -> str | None:
+        if value and re.search(r"[\s:,]", value):
+            raise ValueError("give the type alone, as in h100; --gpus-per-node has the count")
+        return value
+
+    @field_validator("memory")
+    @classmethod
+    def _is_memory(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        if value.lower() in ("0", "all"):
+            return "0"
+        if not re.search(r"[A-Za-z]", value):
+            raise ValueError(f"{value} has no unit; write {value}G or {value}M, or all")
+        return sbatch_options.spell_memory(sbatch_options.megabytes(value))
+
+    @field_validator("modules")
+    @classmethod
+    def _are_modules(cls, modules: list[str]) -> list[str]:
+        return [name for line in modules for name in line.replace(",", " ").split()]
+
+    @field_validator("sbatch")
+    @classmethod
+    def _are_sbatch_options(cls, lines: list[str]) -> list[str]:
+        return [option for line in lines for option in sbatch_options.to_pass_on(line)]
 
     @field_validator("command", mode="before")
     @classmethod
@@ -101,7 +158,9 @@ class JobSpec(BaseModel):
                 raise ValueError(f"{path} lies inside another link; remove one of the two")
         return links
 
-    @field_validator("command", "setup", "env", "links", "preload", "datasets")
+    @field_validator(
+        "command", "setup", "env", "links", "preload", "datasets", "modules", "environment", "requirements"
+    )
     @classmethod
     def _has_no_nul(cls, value: Any) -> Any:
         texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value or ""]
@@ -129,7 +188,20 @@ def build(values: Mapping[str, Any], origin: Callable[[str], str]) -> JobSpec:
     if spec.preload and (spec.no_preload or spec.launcher != "torch"):
         other = "no_preload" if spec.no_preload else "launcher"
         raise PhalanxError(f"{origin('preload')}: nothing is preloaded with {origin(other)}; remove one of the two")
+    if spec.environment and spec.requirements:
+        raise PhalanxError(f"{origin('requirements')}: it builds an environment, so remove {origin('environment')}")
     return spec
+
+
+def with_defaults(spec: JobSpec, defaults: Mapping[str, Any], target: str) -> JobSpec:
+    """A target's defaults fill what the job leaves open. Its variables, modules and sbatch options come first."""
+    asked = spec.model_dump(exclude_unset=True)
+    replaced = {"environment", "requirements"} if asked.keys() & {"environment", "requirements"} else set()
+    values = {key: value for key, value in defaults.items() if key not in replaced} | asked
+    values["env"] = defaults.get("env", {}) | spec.env
+    for key in ("modules", "sbatch"):
+        values[key] = list(dict.fromkeys([*defaults.get(key, []), *getattr(spec, key)]))
+    return build(values, lambda key: f"the target {target}'s {key}")
 
 
 def _explain(key: str, fault: Mapping[str, Any]) -> str:

@@ -11,6 +11,9 @@ from phalanx.record.files import Json, append_json, create_json, read_json, read
 from phalanx.record.job import Job
 from phalanx.record.outcome import Outcome
 
+_TAIL_BYTES = 16384
+_TAIL_LINES = 20
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -87,6 +90,22 @@ class Launch:
         return self.path / "handle.json"
 
     @property
+    def batch_script(self) -> Path:
+        return self.path / "job.sbatch"
+
+    @property
+    def submission_file(self) -> Path:
+        return self.path / "submission.json"
+
+    @property
+    def vacate_file(self) -> Path:
+        return self.path / "vacate.json"
+
+    @property
+    def avoided_file(self) -> Path:
+        return self.path / "avoided.json"
+
+    @property
     def waiting_file(self) -> Path:
         return self.path / "waiting.json"
 
@@ -116,6 +135,16 @@ class Launch:
 
     def node_file(self, node: int) -> Path:
         return self.path / f"node-{node}.json"
+
+    def seat_file(self, allocation: str, node: int) -> Path:
+        return self.path / "seats" / f"{allocation}-{node}"
+
+    def last_of_log(self) -> str:
+        """What the scheduler and the agents said last."""
+        with contextlib.suppress(OSError), self.agent_log.open("rb") as log:
+            log.seek(max(0, self.agent_log.stat().st_size - _TAIL_BYTES))
+            return "\n".join(log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
+        return ""
 
     def request(self) -> Json:
         return read_json(self.request_file) or {}

@@ -14,6 +14,13 @@ class Job:
     gpus_per_node: int = 0
     cpu: bool = False
     setup: str | None = None
+    modules: list[str] = field(default_factory=list)
+    environment: str | None = None
+    requirements: str | None = None
+    slurm_variables: bool = False
+    as_is: bool = False
+    """The command is a batch script that goes to Slurm untouched, and no agent runs."""
+    cpus_per_proc: int | None = None
     preload: list[str] = field(default_factory=list)
     no_preload: bool = False
     env: dict[str, str] = field(default_factory=dict)

@@ -37,10 +37,12 @@ class Kind(_Word):
     HANG = "hang"
     NODE_LOST = "node_lost"
     PREEMPTED = "preempted"
+    ALLOCATION_ENDED = "allocation_ended"
     TIME_LIMIT = "time_limit"
     SETUP_FAILED = "setup_failed"
     CHECK_FAILED = "check_failed"
     DISK_FULL = "disk_full"
+    SCHEDULER = "scheduler"
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,11 @@ _BY_SYMPTOM = (
         "The job uses the Python on your PATH and a copy of your folder without its ignored files. Install what "
         "is missing, or bring it in with --link PATH; then {update}.",
     ),
+    (
+        r"loading the modules and the environment",
+        "No rank was started. Mend what the lines above show, then {resume}, with --modules or --environment if "
+        "they were wrong, or --update-code if a requirements file was.",
+    ),
     (r"still running in its background", "Remove the `&` after the training command, or end with `wait $!`."),
     (
         r"exited with code 0 while",
@@ -49,6 +54,9 @@ _BY_KIND = {
     "work that only some ranks do. If the job was only slow, `phalanx resume {id} --hang-timeout` with more time.",
     Kind.NODE_LOST: "Check that node's health, then {resume}.",
     Kind.PREEMPTED: "To go on from the job's last checkpoint, {resume}.",
+    Kind.ALLOCATION_ENDED: "A job must save within each allocation: in its work folder, behind a link, or in a folder "
+    "that its arguments name. See to that, or allow it more time; then {resume}.",
+    Kind.SCHEDULER: "No rank's word is on record. Mend what the lines above show, then {resume}.",
     Kind.TIME_LIMIT: "To go on from the job's last checkpoint, {resume}, with --time for another limit.",
     Kind.SETUP_FAILED: "No rank was started. Mend the command, then `phalanx resume {id} --setup COMMAND`.",
     Kind.CHECK_FAILED: "No rank was started. Mend this, then {resume}.",

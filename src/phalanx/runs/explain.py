@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
+from phalanx.hosts.mirror import Part
 from phalanx.record.files import Json
 from phalanx.record.outcome import Cause
 from phalanx.runs import advice, history
@@ -31,6 +32,7 @@ class Explanation:
 
 def explain(run: Run) -> Explanation:
     status = run.status()
+    run.refresh(Part.HISTORY)
     attempts = run.record.attempts()
     earlier = {a.number: outcome.cause for a in attempts if (outcome := a.outcome()) and outcome.cause}
     if attempts and earlier.get(attempts[-1].number) == status.cause:

@@ -2,15 +2,10 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 from phalanx.errors import PhalanxError
-from phalanx.home import home
+from phalanx.home import home, runs_dir
 from phalanx.runs.run import Run
-
-
-def runs_dir() -> Path:
-    return home() / "runs"
 
 
 def all_runs() -> tuple[list[Run], list[str]]:

@@ -78,9 +78,12 @@ def _marks(launch: Launch, stretches: dict[int, training.Stretch]) -> list[tuple
     """The moments at which a launch passed from one phase to another."""
     marks = [(launch.request().get("submitted", 0.0), "queue")]
     all_attempts = launch.attempts()
+    allocations = {attempt.number: attempt.claim().get("allocation") for attempt in all_attempts}
     for attempt in all_attempts:
         if len(marks) == 1:
             marks.append((attempt.claim()["time"], "startup"))
+        elif marks[-1][1] == "queue":
+            marks.append((max(marks[-1][0], attempt.claim()["time"]), "recovery"))
         times = {event.get("event"): event["time"] for event in attempt.events()}
         # Where steps are counted, loading the model and the checkpoint is not yet running.
         if stretch := stretches.get(attempt.number):
@@ -88,8 +91,12 @@ def _marks(launch: Launch, stretches: dict[int, training.Stretch]) -> list[tuple
         elif "running" in times and (not stretches or attempt.number < min(stretches)):
             marks.append((times["running"], "running"))
         outcome = attempt.outcome()
-        if outcome and attempt is not all_attempts[-1]:
+        is_last = attempt is all_attempts[-1]
+        if outcome and not is_last:
             marks.append((max(marks[-1][0], times.get("stopping", outcome.ended)), "recovery"))
+        allocation = attempt.claim().get("allocation")
+        if outcome and allocation and allocation != allocations.get(attempt.number + 1):
+            marks.append((max(marks[-1][0], outcome.ended), "queue"))
     return marks
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from phalanx.hosts.mirror import Part
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
 from phalanx.record.logline import LogLine, stamp
@@ -19,7 +20,7 @@ _CHUNK = 256 * 1024
 class Source(NamedTuple):
     attempt: int
     kind: str
-    """"rank", "node" or "setup"."""
+    """"rank", "node", "setup" or "batch"."""
     node: int
     rank: int | None
 
@@ -57,18 +58,26 @@ class LogReader:
         self._offsets: dict[Path, int] = {}
         self._events_seen = 0
         self._jobs: dict[int, Json] = {}
+        self._as_is = run.launch.request().get("job", {}).get("as_is")
+        self.outage: str | None = None
+        """Why the last call could not fetch the logs."""
 
     @property
     def finished(self) -> bool:
         return self._only_attempt is not None and self._next_attempt > self._only_attempt
 
-    def news(self) -> Iterator[Line | Event]:
+    def news(self, even_if_stale: bool = False) -> Iterator[Line | Event]:
+        # Looked at first: an attempt's logs are whole by the time its outcome is written.
         attempts = self._run.record.attempts()
-        for attempt in attempts:
-            if attempt.number < self._next_attempt or self._only_attempt not in (None, attempt.number):
+        outcomes = {attempt: attempt.outcome() for attempt in attempts if attempt.number >= self._next_attempt}
+        self.outage = self._run.refresh(Part.LOGS)
+        if self.outage and not even_if_stale:
+            return
+        if self._as_is:
+            yield from self._batch_output()
+        for attempt, outcome in outcomes.items():
+            if self._only_attempt not in (None, attempt.number):
                 continue
-            # Looked at first: an attempt's logs are whole by the time its outcome is written.
-            outcome = attempt.outcome()
             streams: list[Iterable[Line | Event]] = [self._events(attempt)]
             streams += [self._lines(path, source) for path, source in self._sources(attempt)]
             yield from heapq.merge(*streams, key=lambda entry: entry.stamp)
@@ -77,6 +86,14 @@ class LogReader:
             if outcome or attempt is not attempts[-1]:
                 self._next_attempt, self._events_seen = attempt.number + 1, 0
         self._tail = None
+
+    def _batch_output(self) -> Iterator[Line]:
+        """A script that went to Slurm as it is has one file of output, with no times or ranks."""
+        path = self._run.launch.agent_log
+        self._offsets.setdefault(path, 0)
+        while path.exists() and (batch := self._read_batch(path)):
+            for raw in batch:
+                yield Line("", Source(1, "batch", 0, None), raw.decode(errors="replace").rstrip("\n"), False)
 
     def _events(self, attempt: Attempt) -> list[Event]:
         fresh = attempt.events()[self._events_seen :]

@@ -1,29 +1,35 @@
 """A handle on one run."""
 
+import functools
 import os
-import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx import backends
-from phalanx.backends.base import Backend, Presence, Sighting
+from phalanx.backends.base import Backend, Place, Presence, Sighting
+from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError
+from phalanx.hosts.host import LinkDown, connect
+from phalanx.hosts.mirror import Part
 from phalanx.record import FORMAT
 from phalanx.record.files import Json, read_json
 from phalanx.record.folder import Launch, RunFolder
 from phalanx.record.outcome import State
+from phalanx.record.words import duration
 from phalanx.runs.status import Status, derive
 
-POLL_INTERVAL = 0.05
 _TEARDOWN_TIMEOUT = 30.0
 _STACKS_TIMEOUT = 20.0
+_LONGEST_OUTAGE = 3600.0
+_SLOWEST_POLL = 10
 
 
 @dataclass(frozen=True)
 class Run:
     folder: RunFolder
+    """The client's own. For a run that lies elsewhere, it holds a copy of what has been read."""
     header: Json
 
     @classmethod
@@ -46,12 +52,19 @@ class Run:
     def name(self) -> str:
         return str(self.header["name"])
 
+    @functools.cached_property
+    def target(self) -> Target:
+        """As it was when the run was made."""
+        stored = self.header.get("place")
+        return Target.from_json(stored) if stored else Target(self.header["target"], Place())
+
     @property
     def backend(self) -> Backend:
-        return backends.for_target(self.header["target"])
+        return backends.at(self.target.place)
 
     @property
     def record(self) -> RunFolder:
+        """As of the last `status` or `refresh`."""
         return self.backend.reach(self.folder)
 
     @property
@@ -59,6 +72,15 @@ class Run:
         """The newest submission."""
         record = self.record
         return next(reversed(record.launches()), record.launch(1))
+
+    def refresh(self, *parts: Part) -> str | None:
+        """Returns why it could not be done."""
+        try:
+            for part in parts:
+                self.backend.refresh([self.folder], part)
+        except LinkDown as outage:
+            return str(outage)
+        return None
 
     def status(self) -> Status:
         return statuses([self])[0]
@@ -71,24 +93,27 @@ class Run:
         deadline = time.monotonic() + _TEARDOWN_TIMEOUT
         while (presence := self.sighting().presence) is not Presence.GONE:
             finished = self.launch.result() is not None
-            if presence is Presence.UNREACHABLE or not finished or time.monotonic() > deadline:
+            if presence in (Presence.UNREACHABLE, Presence.SILENT) or not finished or time.monotonic() > deadline:
                 return finished
-            time.sleep(POLL_INTERVAL / 5)
+            time.sleep(self.backend.poll_interval / 5)
         return True
 
-    def wait(self, timeout: float | None = None) -> Status:
+    def wait(self, timeout: float | None = None, say: Callable[[str], None] = lambda text: None) -> Status:
         """The status once the run has ended and its processes are gone, or at the timeout."""
-        began = time.monotonic()
-        while (status := self.status()).state.live:
-            waited = time.monotonic() - began
-            if timeout is not None and waited >= timeout:
+        began, patience = time.monotonic(), Patience(self, say)
+        while True:
+            status = self.status()
+            if not patience.outlasts(status.reason if status.out_of_touch else None) and not status.state.live:
+                break
+            if timeout is not None and time.monotonic() - began >= timeout:
                 return status
-            time.sleep(min(0.5, POLL_INTERVAL + waited / 100))
+            patience.pause(busy=False)
         self.is_gone()
         return self.status()
 
     def cancel(self, at_once: bool = False) -> None:
         """Ask for the run to end, within its grace or `at_once`. `wait` tells when it has."""
+        self.refresh(Part.STATE)
         if self.launch.result() is None:
             self.backend.cancel(self.launch, at_once)
 
@@ -96,35 +121,74 @@ class Run:
         status = self.status()
         if status.state is not State.RUNNING:
             raise PhalanxError(f"Run {self.id} is {status.state}, so no rank has a stack. Try `phalanx why {self.id}`.")
+        if self.launch.job().as_is:
+            raise PhalanxError(f"Run {self.id} went to Slurm as it is, so it has no agent to ask for stacks.")
         request = self.launch.stack_requests / f"{os.urandom(6).hex()}.request"
         self.backend.post(self.launch, request)
         deadline = time.monotonic() + _STACKS_TIMEOUT
         while (answer := read_json(request.with_suffix(".json"))) is None:
             if time.monotonic() > deadline or not self.status().state.live:
                 raise PhalanxError(f"Node 0 of run {self.id} did not answer. See `phalanx status {self.id}`.")
-            time.sleep(POLL_INTERVAL)
+            time.sleep(self.backend.poll_interval)
+            self.refresh(Part.STACKS)
         return answer
 
     def remove(self, even_if_unreachable: bool = False) -> None:
         """Delete the run with its outputs. Links are removed, never followed."""
+        self.refresh(Part.STATE)
         if not self.is_gone() and not (even_if_unreachable and self.sighting().presence is Presence.UNREACHABLE):
             raise PhalanxError(f"Run {self.id} may still be at work. Cancel it first, or add --force.")
-        doomed = self.folder.path.rename(self.folder.path.with_name(f".removed-{self.id}"))
-        for parent, folders, _ in os.walk(doomed):
-            for folder in (Path(parent, name) for name in folders):
-                if not folder.is_symlink() and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-                    folder.chmod(0o700)
-        shutil.rmtree(doomed)
+        self.backend.host.ask("remove", path=str(self.backend.folder(self.id).path))
+        self.forget()
+
+    def forget(self) -> None:
+        """Delete only what this machine holds."""
+        connect(None).ask("remove", path=str(self.folder.path))
+
+
+class Patience:
+    """How a follower waits: ever more slowly while nothing happens, and through an outage of up to an hour."""
+
+    def __init__(self, run: Run, say: Callable[[str], None]) -> None:
+        self._shortest = self._pause = run.backend.poll_interval
+        self._say = say
+        self._down_since: float | None = None
+
+    def pause(self, busy: bool) -> None:
+        # Polling hard takes cores from a local job, and loads a cluster's file system.
+        self._pause = self._shortest if busy else min(_SLOWEST_POLL * self._shortest, self._pause * 1.2)
+        time.sleep(self._pause)
+
+    def outlasts(self, outage: str | None) -> bool:
+        """Whether there is an outage that is still worth waiting out."""
+        if outage and self._down_since is None:
+            self._down_since = time.monotonic()
+            self._say(f"{outage} The run does not depend on that; trying again for {duration(_LONGEST_OUTAGE)}")
+        elif not outage and self._down_since is not None:
+            self._down_since = None
+            self._say("in touch again")
+        return self._down_since is not None and time.monotonic() - self._down_since < _LONGEST_OUTAGE
 
 
 def statuses(runs: Sequence[Run]) -> list[Status]:
-    """One query to each target, about only those runs that have no result yet."""
-    launches = [run.launch for run in runs]
-    open_by_target: dict[str, list[Launch]] = {}
-    for run, launch in zip(runs, launches, strict=True):
-        if not launch.result_file.exists():
-            open_by_target.setdefault(run.header["target"], []).append(launch)
-    sightings: dict[Launch, Sighting] = {}
-    for target, asked in open_by_target.items():
-        sightings.update(zip(asked, backends.for_target(target).poll(asked), strict=True))
-    return [derive(run.header, launch, sightings.get(launch)) for run, launch in zip(runs, launches, strict=True)]
+    """One query to each place, about only those runs that have no result yet."""
+    by_backend: dict[Backend, list[Run]] = {}
+    for run in runs:
+        by_backend.setdefault(run.backend, []).append(run)
+    found = {}
+    for backend, group in by_backend.items():
+        launches = {run.id: run.launch for run in group}
+        unfinished = [launch for launch in launches.values() if not launch.result_file.exists()]
+        sightings = dict(zip(unfinished, backend.poll(unfinished), strict=True)) if unfinished else {}
+        try:
+            # A run that has ended is read from its copy, so that listing it needs no login.
+            backend.refresh([run.folder for run in group if not _has_ended(run.folder)], Part.STATE)
+        except LinkDown as outage:
+            sightings = dict.fromkeys(unfinished, Sighting(Presence.SILENT, str(outage)))
+        for run in group:
+            found[run.id] = derive(run.header, backend, launches[run.id], sightings.get(launches[run.id]))
+    return [found[run.id] for run in runs]
+
+
+def _has_ended(folder: RunFolder) -> bool:
+    return all(launch.result_file.exists() for launch in folder.launches()[-1:])

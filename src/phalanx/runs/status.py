@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from phalanx.backends.base import Presence, Sighting
+from phalanx.backends.base import Backend, Presence, Sighting
 from phalanx.record.files import Json
 from phalanx.record.folder import Launch
 from phalanx.record.outcome import Cause, State
@@ -24,16 +24,22 @@ class Status:
     ended: float | None
     work_dir: str
     run_dir: str
+    host: str | None
+    """The SSH host on which those two folders lie; None for this machine."""
+    job_id: str | None
+    out_of_touch: bool
+    """The state is unknown only because the link or the scheduler is down."""
 
     def to_json(self) -> Json:
         return asdict(self)
 
 
-def derive(header: Json, launch: Launch, sighting: Sighting | None) -> Status:
+def derive(header: Json, backend: Backend, launch: Launch, sighting: Sighting | None) -> Status:
     """`sighting` must be taken before this call, or a run that ends in between would look lost."""
     result = launch.result()
     state, reason = (result.state, result.reason) if result else _unfinished(launch, sighting)
     job = launch.request().get("job", {})
+    folder = backend.folder(launch.run.id)
     return Status(
         id=launch.run.id,
         name=header["name"],
@@ -47,8 +53,11 @@ def derive(header: Json, launch: Launch, sighting: Sighting | None) -> Status:
         procs_per_node=job.get("procs_per_node", 0),
         created=header["created"],
         ended=result.ended if result else None,
-        work_dir=str(launch.run.work_dir),
-        run_dir=str(launch.run.path),
+        work_dir=str(folder.work_dir),
+        run_dir=str(folder.path),
+        host=backend.place.host,
+        job_id=backend.job_id(launch),
+        out_of_touch=not result and sighting is not None and sighting.presence is Presence.SILENT,
     )
 
 
@@ -59,7 +68,11 @@ def _unfinished(launch: Launch, sighting: Sighting | None) -> tuple[State, str |
         return State.QUEUED, sighting.reason
     if sighting.presence is not Presence.PLACED:
         return State.UNKNOWN, sighting.reason
+    if launch.job().as_is:
+        return State.RUNNING, None
     attempts = launch.attempts()
+    if attempts and attempts[-1].claim().get("allocation") and attempts[-1].outcome():
+        return State.STARTING, "between attempts"
     events = {event.get("event"): event for event in attempts[-1].events()} if attempts else {}
     state = State.RUNNING if "running" in events else State.STARTING
     if "stopping" in events:

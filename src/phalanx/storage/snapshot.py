@@ -57,8 +57,8 @@ class Snapshot:
                     archive.addfile(entry, file)
 
 
-def survey(root: Path, skip: Collection[Path] = (), needed: str | None = None) -> Snapshot:
-    """List what would travel, copying nothing. The file `needed` travels even if it is ignored."""
+def survey(root: Path, skip: Collection[Path] = (), needed: Collection[str] = ()) -> Snapshot:
+    """List what would travel, copying nothing. The files `needed` travel even if they are ignored."""
     snapshot = Snapshot(root)
     pending = [(root, Rules.above(root))]
     while pending:
@@ -72,8 +72,8 @@ def survey(root: Path, skip: Collection[Path] = (), needed: str | None = None) -
             counts = _largest(dict.fromkeys([*snapshot.files, *snapshot.folders], 1))
             listed = ", ".join(f"{name} ({count:,} so far)" for name, count in counts)
             raise PhalanxError(f"{root} has over {MOST_FILES:,} files, the limit. Most are in {listed}. {_ADVICE}")
-    if needed:
-        _add_needed(snapshot, needed, skip)
+    for name in needed:
+        _add_needed(snapshot, name, skip)
     if snapshot.size > MOST_BYTES:
         listed = ", ".join(f"{name} ({size(count)})" for name, count in _largest(snapshot.files))
         raise PhalanxError(
@@ -91,7 +91,7 @@ def _add_folder(snapshot: Snapshot, folder: Path, rules: Rules, skip: Collection
         path, name, is_folder = folder / entry.name, prefix + entry.name, os.path.isdir(entry)
         if entry.name in _NEVER_CODE or path in skip:
             continue
-        if rules.ignores(path, is_folder) or (is_folder and _is_environment(path)):
+        if rules.ignores(path, is_folder) or (is_folder and _is_environment_or_pull(path)):
             snapshot.left_out.append(name + "/" * is_folder)
         elif entry.is_symlink() and (target := _link_target(path, snapshot.root)):
             snapshot.symlinks[name] = target
@@ -123,8 +123,8 @@ def _link_target(link: Path, root: Path) -> str | None:
     return None if os.path.isfile(target) and target.stat().st_size < 2**20 else str(target)
 
 
-def _is_environment(folder: Path) -> bool:
-    return os.path.exists(folder / "pyvenv.cfg") or os.path.isdir(folder / "conda-meta")
+def _is_environment_or_pull(folder: Path) -> bool:
+    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta", "phalanx-run/pulled.jsonl"))
 
 
 def _largest(amounts: dict[str, int]) -> list[tuple[str, int]]:

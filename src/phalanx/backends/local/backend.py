@@ -4,14 +4,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from phalanx.backends.base import Backend, Capacity, Plan, Presence, Sighting
+from phalanx.backends.base import Backend, Plan, Pool, Presence, Sighting
 from phalanx.backends.local import gpus, handle
 from phalanx.errors import PhalanxError
+from phalanx.hosts.mirror import Part
 from phalanx.record.files import read_json
 from phalanx.record.folder import Launch, RunFolder
 from phalanx.record.job import Job
@@ -30,12 +31,16 @@ _REHEARSE = "or add --cpu to rehearse without GPUs"
 
 class LocalBackend(Backend):
     stops_with_client = True
+    poll_interval = 0.05
 
-    def capacity(self) -> Capacity:
-        return Capacity(gpus_per_node=len(gpus.present()))
+    def pools(self) -> list[Pool]:
+        present = gpus.present()
+        return [Pool("", is_default=True, nodes=1, free_nodes=1, gpus=len(present), free_gpus=gpus.count_free(present))]
 
-    def plan(self, spec: "JobSpec", job: Job, launch: Launch, capacity: Capacity) -> Plan:
-        gpus_per_node = _share_of_gpus(spec, capacity.gpus_per_node)
+    def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
+        if spec.as_is:
+            raise PhalanxError("--as-is hands a script to sbatch. Choose a Slurm target with --on.")
+        gpus_per_node = _share_of_gpus(spec, len(gpus.present()))
         # A rehearsal keeps the shape of the real job: one rank for each GPU that it would have.
         procs_per_node = spec.procs_per_node or gpus_per_node or spec.gpus_per_node or 1
         if spec.nodes > MOST_NODES or spec.nodes * procs_per_node > MOST_RANKS:
@@ -52,9 +57,14 @@ class LocalBackend(Backend):
         )
         keeper = Path(__file__).with_name("keeper_main.py")
         agents = [agent_command(launch, job, node) for node in range(job.nodes)]
-        return Plan(launch, job, [*_PYTHON, str(keeper), str(launch.path)], agents)
+        unused = ", ".join(key for key in spec.CLUSTER_KEYS if getattr(spec, key))
+        warnings = [f"this runs on this machine, which has no use for {unused}; --on chooses a cluster"] * bool(unused)
+        return Plan(launch, job, [*_PYTHON, str(keeper), str(launch.path)], agents, warnings, python=sys.executable)
 
-    def submit(self, plan: Plan) -> None:
+    def stage(self, plan: Plan, draft: Launch, say: Callable[[str], None]) -> None:
+        pass
+
+    def submit(self, plan: Plan, say: Callable[[str], None]) -> None:
         with plan.launch.agent_log.open("ab") as log:
             keeper = subprocess.Popen(
                 plan.request,
@@ -73,13 +83,8 @@ class LocalBackend(Backend):
     def reach(self, run: RunFolder) -> RunFolder:
         return run
 
-    def post(self, launch: Launch, request: Path) -> None:
-        request.parent.mkdir(exist_ok=True)
-        request.touch()
-
-    def cancel(self, launch: Launch, at_once: bool) -> None:
-        for request in [launch.kill_file] * at_once + [launch.cancel_file]:
-            self.post(launch, request)
+    def refresh(self, runs: Sequence[RunFolder], part: Part) -> None:
+        pass
 
     def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
         return [*_PYTHON, str(launch.runtime_dir), "shell", str(node), *command]

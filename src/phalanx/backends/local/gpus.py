@@ -54,6 +54,13 @@ def wait_for(count: int, launch: Launch, give_up: Callable[[], bool]) -> dict[st
     return {}
 
 
+def count_free(pool: dict[str, str]) -> int:
+    held = _hold(pool, len(pool))
+    for hold in held.values():
+        hold.close()
+    return len(held)
+
+
 def _hold(pool: dict[str, str], count: int) -> dict[str, socket.socket]:
     """A hold is a name in Linux's abstract socket space: it needs no file lock, and dies with its holder."""
     held: dict[str, socket.socket] = {}

@@ -1,0 +1,55 @@
+"""Whether a job has saved work since some moment. It decides if another attempt could get any further."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from phalanx.record.files import read_json_lines
+from phalanx.record.folder import Attempt
+from phalanx.record.job import Job
+
+_SAVED_WORK = re.compile(r"ckpt|checkpoint|snapshot|state|\.(pth?|safetensors)$", re.IGNORECASE)
+_MOST_FILES = 20_000
+
+
+def since(job: Job, attempts: list[Attempt]) -> bool:
+    """Since the first of `attempts` began: by phalanx.train's word, or by files that look like checkpoints."""
+    events = (event for attempt in attempts for event in read_json_lines(attempt.training_file(0)))
+    if any(event.get("event") == "saved" for event in events):
+        return True
+    run = attempts[0].run
+    began = attempts[0].claim_file.stat().st_mtime  # The file system's clock, not this node's.
+    return _written([run.checkpoint_dir, run.work_dir], began, in_doubt=True) or any(
+        _written([folder], began, in_doubt=False) for folder in _folders_named(job)
+    )
+
+
+def _folders_named(job: Job) -> Iterator[Path]:
+    """Where else the job may save: behind its links, and in folders that its arguments or variables name."""
+    yield from map(Path, job.links.values())
+    for text in (*job.command[1:], *job.env.values()):
+        for word in re.findall(r"(?<![^\s='\"])/[^\s'\"]+", text):
+            yield Path(word)
+
+
+def _written(folders: Iterable[Path], began: float, in_doubt: bool) -> bool:
+    looked_at = 0
+    for folder in folders:
+        if os.path.isfile(folder) and _SAVED_WORK.search(folder.name) and _changed(str(folder)) >= began:
+            return True
+        for parent, _, names in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in names):
+                if _SAVED_WORK.search(path, len(str(folder.parent))) and _changed(path) >= began:
+                    return True
+            looked_at += len(names)
+            if looked_at > _MOST_FILES:
+                return in_doubt
+    return False
+
+
+def _changed(path: str) -> float:
+    try:
+        return os.lstat(path).st_mtime
+    except OSError:
+        return 0

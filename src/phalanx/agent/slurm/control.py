@@ -1,0 +1,91 @@
+"""Asking Slurm about this job, and having it queued again."""
+
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+INHERITED = (
+    r"(?!SLURM_(CONF|CONF_SERVER|JWT)$)(SLURMD?|SRUN|SALLOC|SBATCH|SQUEUE|SINFO|SCANCEL|PMIX?)_.*"
+    r"|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+)
+"""Variables that would bind a new job as the enclosing one is, override its header, or filter a listing."""
+
+_PATIENCE = 600.0
+_COMMAND_TIMEOUT = 120.0
+_NO_ANSWER = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily unavailable", re.IGNORECASE)
+_CLOCK = re.compile(r"(?:(\d+)-)?(?:(\d+):)??(\d+):(\d+)")
+
+
+class Refused(Exception):
+    """Slurm's own words."""
+
+
+def fields(line: str) -> dict[str, str]:
+    """One record of `scontrol --oneliner show`. A name or a comment comes early, so later keys win."""
+    return dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line))
+
+
+def seconds(clock: str | None) -> int | None:
+    """A time as Slurm prints it; None for UNLIMITED and the like."""
+    found = _CLOCK.fullmatch(clock or "")
+    if found is None:
+        return None
+    return sum(int(n or 0) * unit for n, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def job_id(answer: str) -> str | None:
+    """From what `sbatch --parsable` prints. A site's wrapper may print more."""
+    found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?$", answer, re.MULTILINE)
+    return found[-1] if found else None
+
+
+def went_unanswered(complaint: str) -> bool:
+    """The controller may or may not have acted."""
+    return bool(_NO_ANSWER.search(complaint))
+
+
+def call(*command: str, patient: bool = False) -> str:
+    """With `patient`, outlast a controller that is busy or restarting."""
+    env = {name: value for name, value in os.environ.items() if not re.fullmatch(INHERITED, name)}
+    deadline, pause = time.monotonic() + _PATIENCE, 1.0
+    while True:
+        try:
+            done = subprocess.run(
+                command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_COMMAND_TIMEOUT
+            )
+            if done.returncode == 0:
+                return done.stdout
+            complaint = done.stderr.strip() or f"{command[0]} exited with code {done.returncode}"
+        except (OSError, subprocess.TimeoutExpired) as error:
+            complaint = str(error)
+        if not (patient and went_unanswered(complaint)) or time.monotonic() > deadline:
+            raise Refused(complaint)
+        time.sleep(pause := min(30.0, pause * 2))
+
+
+def show(job_id: str, patient: bool = False) -> dict[str, str]:
+    """Empty if Slurm does not tell."""
+    try:
+        return fields(call("scontrol", "--oneliner", "show", "job", job_id, patient=patient))
+    except Refused:
+        return {}
+
+
+def exclusion(script: Path, shown: dict[str, str], hosts: list[str]) -> str | None:
+    """The job's excluded nodes with `hosts` added; None if it could never start without them."""
+    before = shown.get("ExcNodeList", "(null)")
+    wanted = ",".join([before, *hosts] if before != "(null)" else hosts)
+    try:
+        call("sbatch", "--test-only", f"--exclude={wanted}", str(script))
+    except Refused:
+        return None
+    return wanted
+
+
+def ended_by(log: Path, job_id: str) -> str | None:
+    """Why Slurm ended the job, unless by scancel. While a job is completing, only this line of its output tells."""
+    said = re.findall(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+(.*)\*\*\*", log.read_text(errors="replace"))
+    found = re.search(r"PREEMPTION|TIME LIMIT|NODE FAILURE", said[-1]) if said else None
+    return found[0].lower() if found else None

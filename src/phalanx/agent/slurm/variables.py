@@ -1,0 +1,49 @@
+"""Slurm's task variables, made to describe the ranks rather than the one agent a node that srun started."""
+
+from collections.abc import Mapping
+
+from phalanx.record.job import Job
+
+_TASK_COUNTS = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS")
+_TASK_LAYOUTS = ("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE")
+_ABOUT_TASKS = (*_TASK_COUNTS, *_TASK_LAYOUTS, "SLURM_NTASKS_PER_NODE", "SLURM_GTIDS", "SLURM_LOCALID")
+PER_RANK = ("SLURM_PROCID", "SLURM_LOCALID")
+
+
+def allocation(env: Mapping[str, str]) -> str:
+    return f"{env['SLURM_JOB_ID']}.{env.get('SLURM_RESTART_COUNT', 0)}"
+
+
+def for_node(env: Mapping[str, str], job: Job, node: int, work_dir: str, cores_per_rank: int) -> dict[str, str]:
+    if "SLURM_JOB_ID" not in env and not job.slurm_variables:
+        return dict(env)
+    result = {name: value for name, value in env.items() if name not in _ABOUT_TASKS}
+    result.setdefault("SLURM_JOB_ID", "0")
+    result.setdefault("SLURM_GPUS_ON_NODE", str(job.gpus_per_node or job.procs_per_node))
+    result |= {
+        "SLURM_NNODES": str(job.nodes),
+        "SLURM_JOB_NUM_NODES": str(job.nodes),
+        "SLURM_NODEID": str(node),
+        "SLURM_PROCID": str(node),
+        "SLURM_SUBMIT_DIR": work_dir,
+    }
+    if job.launcher == "torch":
+        return result | _tasks(job.nodes, job.procs_per_node, node, cores_per_rank)
+    # A launcher's workers would take counts of tasks for counts of ranks. Only a script from Slurm expects them.
+    return result | _tasks(job.nodes, 1, node, cores_per_rank * job.procs_per_node) if job.slurm_variables else result
+
+
+def for_rank(env: Mapping[str, str], job: Job, rank: int) -> dict[str, str]:
+    places = (str(rank), str(rank % job.procs_per_node))
+    return dict(zip(PER_RANK, places, strict=True)) if "SLURM_JOB_ID" in env else {}
+
+
+def _tasks(nodes: int, per_node: int, node: int, cores: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(_TASK_COUNTS, str(nodes * per_node)),
+        **dict.fromkeys(_TASK_LAYOUTS, f"{per_node}(x{nodes})" if nodes > 1 else str(per_node)),
+        "SLURM_NTASKS_PER_NODE": str(per_node),
+        "SLURM_GTIDS": ",".join(map(str, range(node * per_node, (node + 1) * per_node))),
+        "SLURM_LOCALID": "0",
+        "SLURM_CPUS_PER_TASK": str(cores),
+    }

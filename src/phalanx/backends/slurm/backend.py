@@ -1,0 +1,291 @@
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from phalanx.agent.slurm import control
+from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting
+from phalanx.backends.slurm import queue, verdict
+from phalanx.backends.slurm.queue import Entry, Queue
+from phalanx.errors import PhalanxError
+from phalanx.home import runs_dir
+from phalanx.hosts import mirror
+from phalanx.hosts.host import Answer, LinkDown
+from phalanx.hosts.mirror import Part
+from phalanx.record.files import read_json
+from phalanx.record.folder import Launch, RunFolder
+from phalanx.record.job import Job
+from phalanx.record.words import size
+
+if TYPE_CHECKING:
+    from phalanx.job.spec import JobSpec
+
+_SUBMISSION_TIME = 300.0
+
+
+class SlurmBackend(Backend):
+    stops_with_client = False
+    poll_interval = 0.25
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        self._queue = Queue(self.host)
+
+    def pools(self) -> list[Pool]:
+        from phalanx.backends.slurm import site
+
+        return [each.pool() for each in site.survey(self.host).partitions.values() if each.groups]
+
+    def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
+        from phalanx.backends.slurm import request, script, site, software
+
+        if re.search(r"[%\\\n]", str(launch.path)):
+            raise PhalanxError(
+                f"Slurm cannot write under {launch.run.path.parent}. Choose a --run-root without % or \\."
+            )
+        if job.as_is:
+            return Plan(launch, job, ["sbatch", "--parsable", *job.command], [])
+        warnings: list[str] = []
+        try:
+            cluster = site.survey(self.host)
+        except PhalanxError as error:
+            if not dry_run:
+                raise
+            warnings.append(f"nothing was checked against the cluster. {error}")
+            cluster, python = site.Site(), software.Interpreter(self.place.python or "python3")
+        else:
+            python = software.find_python(self.host, job, self.place.python, warnings)
+        asked = request.make(spec, cluster, warnings)
+        job = replace(
+            job,
+            procs_per_node=asked.procs_per_node,
+            gpus_per_node=asked.gpus_per_node,
+            cpus_per_proc=asked.cpus_per_node and asked.cpus_per_node // asked.procs_per_node,
+        )
+        text = script.write(spec.name or launch.run.id, asked, job, launch, python)
+        return Plan(launch, job, ["sbatch", "--parsable", str(launch.batch_script)], [], warnings, text, python.path)
+
+    def stage(self, plan: Plan, draft: Launch, say: Callable[[str], None]) -> None:
+        from phalanx.hosts.upload import upload
+
+        if plan.script:
+            draft.batch_script.write_text(plan.script, errors="surrogateescape")
+        if self._own(plan.launch) == plan.launch and not self.host.alias:
+            return
+        source, destination = (draft.run, plan.launch.run) if draft.number == 1 else (draft, plan.launch)
+        if not self.host.ask("absent", paths=[str(destination.path)]):
+            raise PhalanxError(
+                f"{self.host.spell(destination.path)} exists: another command is resuming this run, or was cut short. "
+                "If none is at work, remove that folder."
+            )
+        project = re.sub(r"\W+", "-", f"{socket.gethostname()} {plan.job.source_dir}")[-120:]
+        sent = upload(self.host, source.path, destination.path, plan.launch.run.path.parent / ".sent" / project)
+        if self.host.alias:
+            say(f"sent {size(sent)} to {self.host.alias}")
+        shutil.rmtree(draft.runtime_dir)
+        for not_record in (draft.code_archive, draft.reserve_file, draft.run.token_file):
+            not_record.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            draft.run.work_dir.rmdir()
+
+    def submit(self, plan: Plan, say: Callable[[str], None]) -> None:
+        launch, job = plan.launch, plan.job
+        if job.requirements:
+            self._build_environment(plan, say)
+        if job.as_is:
+            self._lay_out(launch, job)
+        os.utime(self._own(launch).path)
+        # A script that goes as it is keeps its SBATCH_ variables, as it would by hand.
+        unset = f"(?!SBATCH_)(?:{control.INHERITED})" if job.as_is else control.INHERITED
+        cwd = launch.run.work_dir if job.as_is else launch.path
+        once = {"record": str(launch.submission_file), "command": plan.request, "unset": unset, "cwd": str(cwd)}
+        try:
+            answer = Answer(*self.host.ask("run_once", **once))
+            job_id = control.job_id(answer.output) if answer.code == 0 else None
+            if job_id is None and not (answer.code == 0 or control.went_unanswered(answer.errors)):
+                reasons = re.sub(r"sbatch: error: (Batch job submission failed: )?", "", answer.complaint)
+                raise Rejected(
+                    f"Slurm refused the job: {'; '.join(reasons.splitlines())}. --dry-run shows the request."
+                )
+            if job_id is None and not self._find(self._own(launch), self._fresh_entries()):
+                raise LinkDown(f"sbatch gave no job id ({answer.complaint}).")
+        except LinkDown as outage:
+            raise PhalanxError(
+                f"{outage} Run {launch.run.id} may or may not be queued: `phalanx status {launch.run.id}` will tell."
+            ) from None
+        for line in answer.errors.splitlines() if job_id else []:
+            say(line)
+        with contextlib.suppress(LinkDown):
+            if job.as_is and job_id:
+                self._link_output(launch, job_id)
+            self.refresh([self._own(launch).run], Part.STATE)
+
+    def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
+        try:
+            news = {launch: _news(launch) for launch in launches}
+            entries = self._queue.entries(news)
+            found = {launch: self._find(launch, entries) for launch in launches}
+            ended = {launch: each for launch, each in found.items() if all(entry.has_ended for entry in each)}
+            self.refresh([self._own(each).run for each in ended if not each.result_file.exists()], Part.SCHEDULER_LOG)
+            # The answer may be from before a submission that has only now come to light.
+            if any(news[launch] != _news(launch) and not _has_result(launch.run) for launch in ended):
+                return self.poll(launches)
+            gone = self._settle(ended)
+            return [gone.get(launch) or self._sight(launch, found[launch]) for launch in launches]
+        except LinkDown as outage:
+            return [Sighting(Presence.SILENT, str(outage))] * len(launches)
+
+    def reach(self, run: RunFolder) -> RunFolder:
+        original = self.folder(run.id)
+        return original if not self.host.alias and original.header_file.exists() else run
+
+    def refresh(self, runs: Sequence[RunFolder], part: Part) -> None:
+        copies = {run: self.folder(run.id) for run in runs}
+        if not self.host.alias:
+            # The original is read in place. Only how it ended is kept, against a purge of the scratch disk.
+            part = Part.STATE
+            copies = {run: real for run, real in copies.items() if run != real and _has_result(real)}
+        mirror.update(self.host, copies, part)
+
+    def cancel(self, launch: Launch, at_once: bool) -> None:
+        super().cancel(launch, at_once)
+        # The leader gives the ranks their grace, which scancel would cut short.
+        has_leader = not (at_once or launch.job().as_is)
+        live = [entry for entry in self._find(launch, self._fresh_entries()) if not entry.has_ended]
+        self._scancel([entry for entry in live if not (has_leader and entry.state == "RUNNING")])
+
+    def job_id(self, launch: Launch) -> str | None:
+        if handle := read_json(launch.handle_file):
+            return str(handle["job"])
+        submission = read_json(launch.submission_file)
+        return control.job_id(Answer(*submission["answer"]).output) if submission else None
+
+    def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
+        real = self.folder(launch.run.id).launch(launch.number)
+        python = launch.request().get("python") or "python3"
+        shell = [python, "-I", "-S", str(real.runtime_dir), "shell", str(node), *command]
+        running = [entry for entry in self._find(launch, self._fresh_entries()) if entry.state == "RUNNING"]
+        if not running:
+            print(f"phalanx: the run holds no nodes, so this is on {self.host.name}", file=sys.stderr)
+            return self.host.terminal_command(shell)
+        step = ["srun", f"--jobid={running[0].id}", "--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--quiet"]
+        joined = [event for each in launch.attempts()[-1:] for event in each.events() if event["event"] == "joined"]
+        step += [f"--nodelist={joined[0]['agents'][node]['host']}" if joined else f"--relative={node}"]
+        step += ["--chdir=/", *["--pty"] * sys.stdin.isatty()]
+        inherited = self.host.ask("hello", variables=control.INHERITED)["variables"]
+        return self.host.terminal_command(
+            ["env", *(word for name in inherited for word in ("-u", name)), *step, *shell]
+        )
+
+    def _own(self, launch: Launch) -> Launch:
+        """The client's own folder for a launch."""
+        return RunFolder(runs_dir() / launch.run.id).launch(launch.number)
+
+    def _fresh_entries(self) -> list[Entry]:
+        self._queue.forget()
+        return self._queue.entries({})
+
+    def _find(self, launch: Launch, entries: list[Entry]) -> list[Entry]:
+        """By folder, which needs no word from sbatch, and also finds a job that took over from an earlier one."""
+        real = self.folder(launch.run.id).launch(launch.number)
+        if not launch.job().as_is:
+            return [entry for entry in entries if entry.folder == str(real.path)]
+        job_id = self.job_id(launch)
+        if job_id is None:
+            return [entry for entry in entries if entry.folder == str(real.run.work_dir)]
+        return [entry for entry in entries if re.split(r"[_+]", entry.id)[0] == job_id]
+
+    def _sight(self, launch: Launch, found: list[Entry]) -> Sighting:
+        live = [entry for entry in found if not entry.has_ended]
+        waiting = [entry for entry in live if entry.waits]
+        if waiting and (launch.cancel_file.exists() or launch.result_file.exists()):
+            self._scancel(waiting)
+        if len(waiting) == len(live):
+            return Sighting(Presence.WAITING, waiting[0].why_waiting())
+        return Sighting(Presence.PLACED)
+
+    def _scancel(self, entries: list[Entry]) -> None:
+        if entries:
+            self.host.run(["scancel", *(entry.id for entry in entries)], unset=control.INHERITED)
+        self._queue.forget()
+
+    def _settle(self, ended: dict[Launch, list[Entry]]) -> dict[Launch, Sighting]:
+        """Record the end of launches that Slurm is done with, before it forgets them."""
+        unfinished = [launch for launch in ended if not _has_result(launch.run)]
+        forgotten = {launch: job for launch in unfinished if not ended[launch] and (job := self.job_id(launch))}
+        accounts = queue.remembered(self.host, list(forgotten.values())) if forgotten else []
+        sightings = dict.fromkeys(ended, Sighting(Presence.GONE))
+        for launch in unfinished:
+            real = self.folder(launch.run.id).launch(launch.number)
+            latest = [entry for entry in ended[launch] if entry.id == self.job_id(launch)]
+            entries = latest or ended[launch] or [e for e in accounts if e.id.split("_")[0] == forgotten.get(launch)]
+            if not (entries or launch in forgotten or launch.cancel_file.exists()):
+                sightings[launch] = self._unsubmitted(launch)
+            elif outcome := verdict.judge(launch, entries, str(real.run.path.parent)):
+                with contextlib.suppress(FileNotFoundError):
+                    self.host.ask("create", path=str(real.result_file), data=json.dumps(outcome.to_json()).encode())
+                self.refresh([self._own(launch).run], Part.STATE)
+            else:
+                reason = (
+                    f"Slurm job {self.job_id(launch)} is over and left no result; see {self.host.spell(real.agent_log)}"
+                )
+                sightings[launch] = Sighting(Presence.GONE, reason)
+        return sightings
+
+    def _unsubmitted(self, launch: Launch) -> Sighting:
+        if time.time() - self._own(launch).path.stat().st_mtime < _SUBMISSION_TIME:
+            return Sighting(Presence.WAITING, "being submitted")
+        return Sighting(Presence.GONE, "its submission was cut short")
+
+    def _build_environment(self, plan: Plan, say: Callable[[str], None]) -> None:
+        """Here, since compute nodes often have no way out, and their time costs more."""
+        from phalanx.agent import software
+
+        say(f"preparing the environment of {plan.job.requirements} on {self.host.name}; it is built only once")
+        script = software.script(plan.job, [plan.python or "python3", "-I", "-S", str(plan.launch.runtime_dir)])
+        try:
+            (answer,) = self.host.run(software.in_bash(plan.job, script), limit=None)
+        except (KeyboardInterrupt, LinkDown) as error:
+            raise Rejected(f"The build was broken off, and nothing was queued. {error}".strip()) from None
+        if answer.code:
+            raise Rejected(
+                "Nothing was queued, as the environment failed:\n" + "\n".join(answer.complaint.splitlines()[-20:])
+            )
+
+    def _lay_out(self, launch: Launch, job: Job) -> None:
+        """What an agent would have done."""
+        from phalanx.job.sbatch import header
+
+        self.host.ask("unpack", archive=str(launch.code_archive), folder=str(launch.run.work_dir))
+        for name, source in job.links.items():
+            self.host.ask("link", path=str(launch.run.work_dir / name), target=source)
+        # Slurm makes no folder for a log, and fails the job without a word.
+        for folder in header.log_folders(Path(job.source_dir or ".", job.command[0])):
+            self.host.run(["mkdir", "-p", "--", folder], cwd=str(launch.run.work_dir))
+
+    def _link_output(self, launch: Launch, job_id: str) -> None:
+        (shown,) = self.host.run(["scontrol", "show", "job", job_id], unset=control.INHERITED)
+        if output := re.search(r"^\s*StdOut=(.+)", shown.output, re.MULTILINE):
+            name = re.search(r"JobName=(.*)", shown.output)
+            path = re.sub("%[jA]", job_id, output[1]).replace("%x", name[1] if name else "")
+            self.host.ask("link", path=str(launch.agent_log), target=path)
+
+
+def _news(launch: Launch) -> tuple[object, ...]:
+    attempts = launch.run.attempts()
+    ends = (attempt.outcome_file for attempt in attempts[-1:])
+    files = (launch.submission_file, launch.handle_file, launch.cancel_file, launch.result_file, *ends)
+    return len(attempts), *(file.exists() for file in files)
+
+
+def _has_result(run: RunFolder) -> bool:
+    # Listing a folder, unlike asking for a name, makes NFS look again.
+    return any(last.result_file.name in os.listdir(last.path) for last in run.launches()[-1:])

@@ -1,0 +1,94 @@
+"""Named places to run, with their defaults. Each is a file in `$PHALANX_HOME/targets`."""
+
+import difflib
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from phalanx.backends import KINDS
+from phalanx.backends.base import Place
+from phalanx.errors import PhalanxError
+from phalanx.home import home
+from phalanx.record.files import Json, create_json, read_json, write_json
+
+FORMAT = 1
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    place: Place
+    defaults: Json = field(default_factory=dict)
+    """Keys of the job spec."""
+
+    def to_json(self) -> Json:
+        return {"name": self.name, **self.place._asdict(), "defaults": self.defaults}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Target":
+        return cls(stored["name"], Place(*(stored[key] for key in Place._fields)), dict(stored["defaults"]))
+
+
+def saved_names() -> list[str]:
+    return sorted(path.stem for path in (home() / "targets").glob("[!.]*.json"))
+
+
+def find(name: str) -> Target:
+    """Each backend's name is a target with no defaults, until one is saved under it."""
+    if name in (saved := saved_names()):
+        stored = read_json(_file(name)) or {}
+        if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
+            raise PhalanxError(f"The target {name} was saved by a newer Phalanx. Upgrade to use it.")
+        try:
+            return Target.from_json({**stored, "name": name})
+        except (KeyError, TypeError, ValueError):
+            raise PhalanxError(f"{_file(name)} is damaged. Mend it, or `phalanx target rm {name}`.") from None
+    if name in KINDS:
+        return Target(name, Place(name))
+    known = list(dict.fromkeys([*KINDS, *saved]))
+    close = difflib.get_close_matches(name, known, n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"There are {', '.join(known)}; `phalanx target add` saves more."
+    raise PhalanxError(f"There is no target named {name}. {advice}")
+
+
+def require_name(name: str) -> None:
+    if name == "local" or not _NAME.fullmatch(name):
+        raise PhalanxError(
+            f'{name!r} cannot name a target. Use up to 64 letters, digits and "._-", other than "local".'
+        )
+
+
+def checked_place(backend: str, host: str | None, run_root: str | None, python: str | None) -> Place:
+    if backend not in KINDS:
+        raise PhalanxError(f"There is no backend named {backend}. There are {' and '.join(KINDS)}.")
+    if backend == "local" and (host or run_root or python):
+        raise PhalanxError("A local target runs here, under PHALANX_HOME. Remove --host, --run-root and --python.")
+    if host is not None and not re.fullmatch(r"\w[\w.@:%+/\[\]-]*", host):
+        raise PhalanxError(f"{host!r} is not a host. Give what you type after `ssh`; options go in ~/.ssh/config.")
+    if run_root and (":" in run_root or "$" in run_root or not run_root.isprintable()):
+        raise PhalanxError(f"{run_root!r} cannot hold runs. Give a plain path, with no colon or variable.")
+    if run_root and not host:
+        run_root = str(Path(run_root).expanduser().resolve())
+    return Place(backend, host, run_root or None, python or None)
+
+
+def save(target: Target, replace: bool) -> None:
+    require_name(target.name)
+    file, stored = _file(target.name), {"format": FORMAT, **target.to_json()}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if replace:
+        write_json(file, stored)
+    elif not create_json(file, stored):
+        raise PhalanxError(f"The target {target.name} exists. Add --force to replace it.")
+
+
+def remove(name: str) -> None:
+    if name not in saved_names():
+        find(name)
+        raise PhalanxError(f"{name} is built in, so there is nothing to remove.")
+    _file(name).unlink()
+
+
+def _file(name: str) -> Path:
+    return home() / "targets" / f"{name}.json"

@@ -1,0 +1,49 @@
+"""Batch scripts, for `import` and for `run`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from phalanx.cli import options, terminal
+from phalanx.record.files import Json
+
+
+def import_script(
+    words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A batch script, as in train.sbatch.")],
+    nodes: Annotated[int | None, typer.Option(metavar="N", min=1, help="For a script that does not say.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Print a batch script as a job file, with what could not be translated and what looks wrong."""
+    from phalanx.job import jobfile
+    from phalanx.job.sbatch.notes import Weight
+    from phalanx.job.sbatch.translate import translate
+
+    values, notes = translate(Path(words[0]), words[1:], nodes)
+    options.spec_from({}, values, lambda key: f"{words[0]}: {key}")
+    said = [note for weight in reversed(Weight) for note in notes.of(weight)]
+    if as_json:
+        listed = [{"line": note.line or None, "kind": note.weight.value, "text": note.text} for note in said]
+        return terminal.print_json({"job": values, "notes": listed})
+    print(jobfile.spell(values), end="")
+    sys.stdout.flush()
+    for note in said:
+        terminal.notice(f"{note.weight.value}: {notes.place(note.line)}: {note.text}")
+    return None
+
+
+def translate_to_run(words: list[str], nodes: int | None) -> Json:
+    from phalanx.job.sbatch.notes import Weight
+    from phalanx.job.sbatch.translate import translate
+
+    values, notes = translate(Path(words[0]), words[1:], nodes)
+    for note in notes.of(Weight.UNTRANSLATED):
+        raise notes.refusal(note.line, note.text)
+    for note in notes.of(Weight.SUSPECT):
+        terminal.warning(f"{notes.place(note.line)}: {note.text}")
+    if left_out := len(notes.of(Weight.REPLACED)):
+        terminal.notice(
+            f"Phalanx stands in for {left_out} of the script's parts; `phalanx import {words[0]}` lists them"
+        )
+    return values

@@ -1,0 +1,31 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from phalanx.cli import options, terminal
+from phalanx.record.words import counted, size
+
+
+def pull(
+    run: options.RunName = "last",
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: a folder named by its id.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Copy a run's work folder here, with its checkpoints, logs and metrics in DIR/phalanx-run."""
+    from phalanx.runs import pull as pulling
+    from phalanx.runs.find import find
+
+    found = find(run)
+    if found.status().state.live:
+        terminal.warning(f"run {found.id} is still at work, so a file that it is writing may be copied half done")
+    pulled = pulling.pull(found, folder or Path(found.id))
+    if pulled.changing:
+        terminal.warning(f"these changed while they were read; pull again for them: {', '.join(pulled.changing[:6])}")
+    if as_json:
+        return terminal.print_json(asdict(pulled))
+    if pulled.links:
+        terminal.notice(f"links are not followed: {', '.join(pulled.links[:6])}")
+    already = f"; {pulled.unchanged:,} already there" if pulled.unchanged else ""
+    return print(f"Pulled {counted(pulled.files, 'file')}, {size(pulled.bytes)}, into {pulled.folder}{already}")

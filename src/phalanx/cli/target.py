@@ -1,0 +1,157 @@
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from phalanx.cli import options, terminal
+from phalanx.errors import PhalanxError
+from phalanx.record.files import Json
+from phalanx.record.words import duration
+
+if TYPE_CHECKING:
+    from phalanx.backends.targets import Target
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Save, list and try places to run.")
+_Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+@app.command()
+def add(
+    ctx: typer.Context,
+    target: _Name,
+    backend: Annotated[str, typer.Option(metavar="slurm|local", help="What places the nodes.")],
+    host: Annotated[str | None, typer.Option(metavar="ALIAS", help="The login host, as ssh knows it.")] = None,
+    run_root: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A folder for runs that all nodes share.")
+    ] = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A Python 3.10 or later for the agents, if none is found.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", "-f", help="Replace a target of this name.")] = False,
+    env: options.Env = None,
+    setup: options.Setup = None,
+    grace: options.Grace = None,
+    gpus_per_node: options.GpusPerNode = None,
+    modules: options.Modules = None,
+    environment: options.Environment = None,
+    cpus_per_proc: options.CpusPerProc = None,
+    memory: options.Memory = None,
+    gpu_type: options.GpuType = None,
+    allocation_time: options.AllocationTime = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+    constraint: options.Constraint = None,
+    reservation: options.Reservation = None,
+    exclude: options.Exclude = None,
+    sbatch: options.Sbatch = None,
+) -> None:
+    """Save a place to run. The job's options that are given here become its defaults."""
+    from phalanx.backends import targets
+
+    targets.require_name(target)
+    place = targets.checked_place(backend, host, run_root, python)
+    defaults = options.spec_from(ctx.params, {"command": "true"}, str).model_dump(
+        exclude_unset=True, exclude={"command"}
+    )
+    targets.save(targets.Target(target, place, defaults), replace=force)
+    print(f"Saved {target}. Try it with `phalanx target check {target}`.")
+
+
+@app.command()
+def ls(target: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None, as_json: options.AsJson = False) -> None:
+    """List targets with their partitions, free nodes and GPUs."""
+    import shutil
+
+    from phalanx.backends import targets
+
+    built_in = ["local", "slurm"] if shutil.which("sbatch") else ["local"]
+    listed = []
+    for name in [target] if target else dict.fromkeys([*built_in, *targets.saved_names()]):
+        try:
+            listed.append(_describe(targets.find(name)))
+        except PhalanxError as error:
+            if target:
+                raise
+            terminal.warning(str(error))
+    if as_json:
+        return terminal.print_json(listed)
+    rows = [row for each in listed for row in _rows(each)]
+    terminal.print_table(("TARGET", "HOST", "PARTITION", "FREE NODES", "FREE GPUS", "TIME LIMIT"), rows)
+    for each in listed:
+        if each["problem"]:
+            terminal.warning(f"{each['name']}: {each['problem']}")
+    return None
+
+
+@app.command()
+def check(
+    ctx: typer.Context,
+    target: _Name,
+    nodes: Annotated[int, typer.Option(metavar="N", help="Number of nodes.")] = 2,
+    gpus_per_node: options.GpusPerNode = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    modules: options.Modules = None,
+    environment: options.Environment = None,
+) -> None:
+    """Run a tiny job end to end: the queue, shared storage, the network, and a collective if torch is there."""
+    import shutil
+    import tempfile
+    from pathlib import Path
+
+    from phalanx.backends import targets
+    from phalanx.cli.launching import launch
+    from phalanx.runs import trial_job
+    from phalanx.runs.find import find
+    from phalanx.runs.prepare import prepare
+
+    base = {"command": ["python", "trial_job.py"], "name": f"check-{target}", "on": target, "time": "5m"}
+    gpus = targets.find(target).defaults.get("gpus_per_node", 0)
+    brisk = {"max_preemptions": 1, "hang_timeout": "1m", "no_preload": True}
+    spec = options.spec_from(ctx.params, {**base, **brisk, "gpus_per_node": gpus}, str)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(trial_job.__file__, folder)
+        prepared = prepare(spec, Path(folder))
+        try:
+            launch(prepared, detach=False, dry_run=False, as_json=False, sum_up_success=False)
+        except typer.Exit as end:
+            if end.exit_code:
+                raise
+    find(prepared.plan.launch.run.id).remove()
+    print(f"The target {target} works.")
+
+
+@app.command()
+def rm(target: _Name) -> None:
+    """Forget a target. Its runs stay, and can still be read."""
+    from phalanx.backends import targets
+
+    targets.remove(target)
+    print(f"Removed {target}")
+
+
+def _describe(target: "Target") -> Json:
+    from phalanx import backends
+
+    try:
+        found: Json = {"partitions": [asdict(pool) for pool in backends.at(target.place).pools()], "problem": None}
+    except PhalanxError as error:
+        found = {"partitions": [], "problem": str(error)}
+    return target.to_json() | found
+
+
+def _rows(target: Json) -> list[tuple[str, ...]]:
+    start = (target["name"], target["host"] or "")
+    chosen = target["defaults"].get("partition")
+    rows: list[tuple[str, ...]] = [
+        (
+            *start,
+            pool["name"] + "*" * bool(pool["name"] and (pool["name"] == chosen if chosen else pool["is_default"])),
+            f"{pool['free_nodes']} of {pool['nodes']}",
+            f"{pool['free_gpus']} of {pool['gpus']} {', '.join(pool['gpu_types'])}".strip() if pool["gpus"] else "none",
+            duration(pool["time_limit"]) if pool["time_limit"] else "none",
+        )
+        for pool in target["partitions"]
+    ]
+    return rows or [(*start, "?", "?", "?", "?")]

@@ -1,0 +1,56 @@
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from phalanx.errors import PhalanxError
+
+
+class LinkDown(PhalanxError):
+    """The host cannot be reached just now. That says nothing of the runs on it."""
+
+
+class Answer(NamedTuple):
+    code: int
+    output: str
+    errors: str
+
+    @property
+    def complaint(self) -> str:
+        return self.errors.strip() or self.output.strip() or f"exit code {self.code}"
+
+
+class Host:
+    """This machine."""
+
+    alias: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.alias or "this machine"
+
+    def ask(self, request: str, **arguments: Any) -> Any:
+        """Call a function of `desk` there."""
+        from phalanx.hosts import desk
+
+        return getattr(desk, request)(**arguments)
+
+    def run(self, *commands: Sequence[str], **options: Any) -> list[Answer]:
+        return [Answer(*each) for each in self.ask("run", commands=[list(each) for each in commands], **options)]
+
+    def terminal_command(self, command: Sequence[str]) -> list[str]:
+        """A local command that runs `command` there, with this process's terminal."""
+        return list(command)
+
+    def spell(self, path: object) -> str:
+        """As scp takes it."""
+        return f"{self.alias}:{path}" if self.alias else str(path)
+
+
+@functools.cache
+def connect(alias: str | None) -> Host:
+    """Nothing is dialled until it is needed."""
+    if alias is None:
+        return Host()
+    from phalanx.hosts.ssh import SshHost
+
+    return SshHost(alias)

@@ -1,0 +1,89 @@
+"""The client's copy of a run's record, for runs that lie elsewhere. It outlasts a dropped link and a purged scratch."""
+
+import os
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path
+
+from phalanx.hosts.download import Span, download
+from phalanx.hosts.host import Host
+from phalanx.record.files import read_json, write_json
+from phalanx.record.folder import RunFolder
+
+_APPENDED = (".log", ".jsonl")
+_VERDICTS = ("outcome.json", "result.json")
+_ROOM_TO_GROW = 65536
+
+
+class Part(Enum):
+    """What is copied only when it is asked for, beside the state."""
+
+    STATE = ()
+    HISTORY = ("attempts/*/usage-*.jsonl", "attempts/*/training-*.jsonl", "attempts/*/progress.json")
+    LOGS = ("attempts/*/*.log", "launches/*/agents.log")
+    METRICS = ("attempts/*/metrics-*.jsonl",)
+    STACKS = ("launches/*/stack-requests/*.json",)
+    SCHEDULER_LOG = ("launches/*/agents.log",)
+
+
+_STATE = (
+    *(f"launches/*/{name}" for name in ("launch.json", "handle.json", "submission.json", "cancel", "result.json")),
+    *(f"attempts/*/{name}" for name in ("claim.json", "events.jsonl", "outcome.json")),
+)
+
+
+def update(host: Host, copies: Mapping[RunFolder, RunFolder], part: Part) -> None:
+    """Bring each copy up to its original. One that is known to be complete costs nothing."""
+    stale = {copy: original for copy, original in copies.items() if part.name not in _complete(copy)}
+    if not stale:
+        return
+    ended = [copy for copy in stale if copy.launches()[-1].result_file.exists()]
+    changes = _changes(host, stale, part)
+    if any(span.path.name in _VERDICTS for span in changes):
+        # A verdict must not be seen without all that was written before it, so everything is listed again.
+        verdicts = {span: change for span, change in changes.items() if span.path.name in _VERDICTS}
+        changes = {
+            span: change for span, change in _changes(host, stale, part).items() if span.path.name not in _VERDICTS
+        }
+        changes |= dict(sorted(verdicts.items(), key=lambda item: _VERDICTS.index(item[0].path.name)))
+    for span, offset, content in download(host, changes):
+        _store(*changes[span], offset, content)
+    for copy in ended:
+        write_json(_ledger(copy), {"launch": copy.launches()[-1].number, "parts": [*_complete(copy), part.name]})
+
+
+def _changes(host: Host, copies: Mapping[RunFolder, RunFolder], part: Part) -> dict[Span, tuple[Path, float]]:
+    roots = [str(original.path) for original in copies.values()]
+    listings = host.ask("matching", roots=roots, patterns=[*_STATE, *part.value])
+    changes = {}
+    for (copy, original), listing in zip(copies.items(), listings, strict=True):
+        for name, (size, mtime) in listing.items():
+            ours = copy.path / name
+            have = ours.stat() if ours.exists() else None
+            if ours.suffix in _APPENDED:
+                if have is None or have.st_size < size:
+                    changes[Span(original.path / name, have.st_size if have else 0, size)] = (ours, mtime)
+            elif have is None or have.st_size != size or abs(have.st_mtime - mtime) > 1e-3:
+                changes[Span(original.path / name, 0, size + _ROOM_TO_GROW)] = (ours, mtime)
+    return changes
+
+
+def _store(path: Path, mtime: float, offset: int, content: bytes) -> None:
+    """Several clients may do this at once: they write the same bytes to the same places."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    in_place = path.suffix in _APPENDED or offset > 0
+    written = path if in_place else path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    with open(os.open(written, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.seek(offset)
+        file.write(content)
+    os.utime(written, (mtime, mtime))
+    written.replace(path)
+
+
+def _ledger(copy: RunFolder) -> Path:
+    return copy.path / "copied.json"
+
+
+def _complete(copy: RunFolder) -> list[str]:
+    ledger = read_json(_ledger(copy))
+    return list(ledger["parts"]) if ledger and ledger["launch"] == copy.launches()[-1].number else []

@@ -1,0 +1,169 @@
+"""A login host, through the system's ssh so that jump hosts, MFA and ~/.ssh/config work as they always do."""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from phalanx.agent import short_temp_dir
+from phalanx.errors import PhalanxError
+from phalanx.home import home
+from phalanx.hosts import desk
+from phalanx.hosts.host import Host, LinkDown
+
+_PAUSES_BEFORE_REDIAL = (0.0, 0.5, 2.0)
+_LONGEST_PAUSE = 30.0
+_LOGIN_TIMEOUT = 180.0
+_ANSWER_TIMEOUT = 600.0
+_SSH_FAILED = 255
+_UNLESS_CONFIGURED = {"connecttimeout": ("none", "20"), "serveraliveinterval": ("0", "10")}
+
+
+class SshHost(Host):
+    alias: str
+
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+        self._desk: subprocess.Popen[bytes] | None = None
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  A pipe would be held open by the shared connection.
+        self._may_prompt = sys.stderr.isatty()
+        self._outage: LinkDown | None = None
+        self._pause = self._next_try = 0.0
+        atexit.register(self._hang_up)
+
+    def ask(self, request: str, **arguments: Any) -> Any:
+        data = arguments.pop("data", None)
+        if self._outage and not self._worth_trying():
+            raise self._outage
+        # A link that has just dropped is redialled at once. One that is known to be down gets one try a pause.
+        for pause in (0.0, *(_PAUSES_BEFORE_REDIAL if self._desk else ())):
+            time.sleep(pause)
+            try:
+                answer, content = self._exchange({"do": request, **arguments}, data)
+            except (OSError, EOFError, ValueError):
+                self._outage = self._explain()
+                if _is_refusal(self._outage):
+                    break
+            else:
+                self._outage, self._pause = None, 0.0
+                if "error" in answer:
+                    number, text, path = answer["error"]
+                    raise OSError(number, text, self.spell(path or ""))
+                return answer["value"] if content is None else content
+        self._pause = min(_LONGEST_PAUSE, self._pause * 2 or 1.0)
+        self._next_try = time.monotonic() + self._pause
+        assert self._outage
+        raise self._outage
+
+    def terminal_command(self, command: Sequence[str]) -> list[str]:
+        return [*self._ssh, "-t" if sys.stdin.isatty() else "-T", "--", self.alias, _in_login_shell(command)]
+
+    def _worth_trying(self) -> bool:
+        """Logins that keep failing get an address banned, so after a refusal we wait for the user to log in."""
+        if time.monotonic() < self._next_try:
+            return False
+        if self._outage and _is_refusal(self._outage):
+            self._next_try = time.monotonic() + self._pause
+            return subprocess.run([*self._ssh, "-O", "check", "--", self.alias], capture_output=True).returncode == 0
+        return True
+
+    def _exchange(self, request: dict[str, Any], data: bytes | None) -> tuple[dict[str, Any], bytes | None]:
+        process = self._desk or self._dial()
+        assert process.stdin and process.stdout
+        with _killed_after(process, None if request.get("limit", 0) is None else _ANSWER_TIMEOUT):
+            desk.send(process.stdin, request, data)
+            return desk.receive(process.stdout)
+
+    def _dial(self) -> "subprocess.Popen[bytes]":
+        program = Path(desk.__file__).read_bytes()
+        start = ["python3", "-I", "-c", f"import sys; exec(sys.stdin.buffer.read({len(program)}))"]
+        # Only a command's first login may ask for a password or a code, never one made while polling.
+        quietly = [] if self._may_prompt else ["-o", "BatchMode=yes"]
+        self._may_prompt = False
+        self._errors.truncate(0)
+        self._errors.seek(0)
+        command = [*self._ssh, *quietly, "-T", "--", self.alias, _in_login_shell(start)]
+        self._desk = process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
+        )
+        assert process.stdin and process.stdout
+        with _killed_after(process, _LOGIN_TIMEOUT):
+            process.stdin.write(program)
+            process.stdin.flush()
+            # Whatever the login shell prints comes first.
+            if desk.GREETING not in iter(process.stdout.readline, b""):
+                raise EOFError
+        return process
+
+    def _hang_up(self) -> int | None:
+        process, self._desk = self._desk, None
+        if process is None:
+            return None
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            process.communicate(timeout=2)
+        process.kill()
+        return process.wait()
+
+    def _explain(self) -> LinkDown:
+        code = self._hang_up()
+        self._errors.seek(0)
+        said = " ".join(self._errors.read().decode(errors="replace").splitlines()[-2:]).rstrip(". ") or "no answer"
+        if code is not None and 0 < code < _SSH_FAILED:
+            raise PhalanxError(f"Could not run python3 (3.6 or later) in a login shell on {self.alias}: {said}.")
+        return LinkDown(f"Could not reach {self.alias} ({said}). See whether `ssh {self.alias}` works.")
+
+    @functools.cached_property
+    def _ssh(self) -> list[str]:
+        """The user's own settings stand. Where they share no connection, we do."""
+        try:
+            shown = subprocess.run(["ssh", "-G", "--", self.alias], capture_output=True, text=True)
+        except FileNotFoundError:
+            raise PhalanxError(f"ssh is not on your PATH. Install OpenSSH's client, to reach {self.alias}.") from None
+        settings = dict(line.partition(" ")[::2] for line in shown.stdout.splitlines())
+        options = [f"{key}={ours}" for key, (usual, ours) in _UNLESS_CONFIGURED.items() if settings.get(key) == usual]
+        options += ["RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no"]
+        if settings.get("controlpath", "none") == "none":
+            options += ["ControlMaster=auto", f"ControlPath={control_path(self.alias)}", "ControlPersist=4h"]
+        return ["ssh", *(word for option in options for word in ("-o", option))]
+
+
+def control_path(alias: str, state: Path | None = None) -> Path:
+    folder = Path(short_temp_dir(), f"phalanx-ssh-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if (about := folder.lstat()).st_uid != os.getuid() or about.st_mode & 0o077:
+        raise PhalanxError(f"{folder} is open to other users, so no connection is kept there. Remove it or set TMPDIR.")
+    return folder / hashlib.sha256(os.fsencode(f"{state or home()} {alias}")).hexdigest()[:12]
+
+
+def _in_login_shell(command: Sequence[str]) -> str:
+    """Slurm's commands and `module` are often set up only there."""
+    return shlex.join(["exec", "bash", "-lc", 'exec "$@"', "bash", *command])
+
+
+def _is_refusal(outage: LinkDown) -> bool:
+    return any(words in str(outage) for words in ("Permission denied", "Too many authentication failures"))
+
+
+@contextlib.contextmanager
+def _killed_after(process: "subprocess.Popen[bytes]", seconds: float | None) -> Iterator[None]:
+    timer = threading.Timer(seconds or threading.TIMEOUT_MAX, process.kill)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    except KeyboardInterrupt:
+        # The answer would be taken for the next request's.
+        process.kill()
+        raise
+    finally:
+        timer.cancel()

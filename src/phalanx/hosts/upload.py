@@ -1,0 +1,59 @@
+"""Sending a folder, less the pieces that the host still has from the last upload of the same project."""
+
+import hashlib
+import os
+import tarfile
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from phalanx.hosts.host import Host
+
+_PIECE = 4 * 1024 * 1024
+
+
+class _Piece(NamedTuple):
+    file: Path
+    offset: int
+    length: int
+
+    def read(self) -> bytes:
+        with self.file.open("rb") as file:
+            return os.pread(file.fileno(), self.length, self.offset)
+
+
+def upload(host: Host, source: Path, destination: Path, pack: Path) -> int:
+    """`destination` appears whole or not at all. Returns the bytes sent."""
+    pieces: dict[str, _Piece] = {}
+    entries = []
+    for path in sorted(source.rglob("*")):
+        own = [(hashlib.sha256(piece.read()).hexdigest()[:32], piece) for piece in _cut(path)]
+        pieces.update(own)
+        about, digests = path.stat(), None if path.is_dir() else [digest for digest, _ in own]
+        # The host's umask decides who else may read, except for a file that is private.
+        mode = 0o666 if about.st_mode & 0o044 else 0o600
+        entries.append([str(path.relative_to(source)), mode, about.st_mtime, digests])
+    held, spool = (f"{pack}.{os.urandom(4).hex()}.{kind}" for kind in ("held", "spool"))
+    sent, batch, total = [], bytearray(), 0
+    missing = host.ask("offer", pack=str(pack), held=held, digests=list(pieces))
+    for digest in missing:
+        sent.append([digest, total + len(batch), pieces[digest].length])
+        batch += pieces[digest].read()
+        if len(batch) >= _PIECE or digest is missing[-1]:
+            host.ask("write", path=spool, offset=total, data=bytes(batch))
+            total, batch = total + len(batch), bytearray()
+    host.ask("assemble", folder=str(destination), entries=entries, pack=str(pack), held=held, spool=spool, sent=sent)
+    return total
+
+
+def _cut(path: Path) -> Iterator[_Piece]:
+    """An archive is cut around each member's content, so that an edit to one file leaves the others' pieces alike."""
+    if path.is_dir():
+        return
+    cuts = {0, path.stat().st_size}
+    if path.suffix == ".tar":
+        with tarfile.open(path) as archive:
+            cuts.update(offset for member in archive for offset in (member.offset, member.offset_data))
+    for start, end in pairwise(sorted(cuts)):
+        yield from (_Piece(path, offset, min(_PIECE, end - offset)) for offset in range(start, end, _PIECE))

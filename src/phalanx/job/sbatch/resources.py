@@ -1,0 +1,184 @@
+"""From directives to the keys of a job: the layout, and what the site is asked for."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from phalanx.job.sbatch import options
+from phalanx.job.sbatch.header import Directive
+from phalanx.job.sbatch.notes import Notes
+from phalanx.record.files import Json
+from phalanx.record.words import counted
+
+_Value = TypeVar("_Value")
+LAYOUT = frozenset(
+    {"nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task", "cpus-per-gpu", "gres"}
+    | {"gpus", "gpus-per-node", "gpus-per-task", "mem", "mem-per-cpu", "mem-per-gpu"}
+)
+_AS_KEYS = ("partition", "account", "qos", "constraint", "reservation", "exclude")
+_NOT_NEEDED = (
+    "output",
+    "error",
+    "open-mode",
+    "signal",
+    "requeue",
+    "gpu-bind",
+    "ntasks-per-socket",
+    "parsable",
+    "quiet",
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: int
+    tasks_per_node: int
+    gpus_per_node: int
+    gpu_type: str | None
+    cpus_per_node: int | None
+    megabytes: int | None
+
+
+class Resources:
+    def __init__(self, directives: dict[str, Directive], notes: Notes) -> None:
+        self._given = directives
+        self._notes = notes
+
+    def layout(self, nodes_given: int | None) -> Layout:
+        """`nodes_given` is the command line's, for a script that leaves the count to it."""
+        nodes = self._nodes(nodes_given)
+        tasks = self._agreed(
+            "tasks a node", {"ntasks-per-node": self._count("ntasks-per-node"), "ntasks": self._share("ntasks", nodes)}
+        )
+        gpus, gpu_type = self._gpus(nodes, tasks or 1)
+        if per_gpu := self._count("ntasks-per-gpu"):
+            tasks = self._agreed("tasks a node", {"ntasks-per-node": tasks, "ntasks-per-gpu": per_gpu * gpus})
+        tasks = tasks or 1
+        if 0 < gpus < tasks:
+            line = self._line("ntasks-per-node", "ntasks")
+            raise self._notes.refusal(line, f"{tasks} tasks a node cannot each have one of {counted(gpus, 'GPU')}")
+        cpus = self._one_of({"cpus-per-task": tasks, "cpus-per-gpu": gpus}, _positive)
+        memory = self._one_of({"mem": 1, "mem-per-cpu": cpus or tasks, "mem-per-gpu": gpus}, options.megabytes)
+        return Layout(nodes, tasks, gpus, gpu_type, cpus, memory)
+
+    def site_keys(self) -> Json:
+        keys: Json = {}
+        passed_on = []
+        for name, (value, line) in self._given.items():
+            advice = options.why_not_passed_on(name, value)
+            if name == "job-name" or name in _AS_KEYS:
+                keys |= {name.removeprefix("job-"): value} if value else {}
+            elif name == "time":
+                total = self._read("time", options.minutes) or 0
+                keys |= {"time": f"{total // 60}h{total % 60}m".removeprefix("0h").replace("h0m", "h")} if total else {}
+            elif name == "no-requeue":
+                keys["max_preemptions"] = 0
+            elif name == "gres" and (others := [part for part in (value or "").split(",") if not _is_gpu(part)]):
+                passed_on.append(f"--gres={','.join(others)}")
+            elif name in LAYOUT or name == "chdir":
+                pass
+            elif name in _NOT_NEEDED:
+                self._notes.replaced(line, f"--{name}: {advice}")
+            elif advice:
+                self._notes.untranslated(line, f"--{name} has no counterpart: {advice}")
+            elif name.startswith("container"):
+                self._notes.untranslated(line, f"--{name}: containers are not supported")
+            else:
+                passed_on.append(options.spell(name, value))
+        return keys | ({"sbatch": [_quoted(option) for option in passed_on]} if passed_on else {})
+
+    def _nodes(self, nodes_given: int | None) -> int:
+        if "nodes" in self._given:
+            fewest, _, most = (self._given["nodes"].value or "").partition("-")
+            if most and most != fewest:
+                self._notes.suspect(self._line("nodes"), f"a run has a fixed size, so it takes the fewest, {fewest}")
+            return self._read("nodes", lambda _: _positive(fewest)) or 1
+        tasks, per_node = self._count("ntasks"), self._count("ntasks-per-node")
+        if tasks and per_node:
+            return -(-tasks // per_node)
+        total_gpus = self._read("gpus", _typed_count)
+        if nodes_given is None and ((tasks or 1) > 1 or (total_gpus and total_gpus[0] > 1)):
+            raise self._notes.mistake(self._line("ntasks", "gpus"), "the number of nodes is left open. Add --nodes N")
+        return nodes_given or 1
+
+    def _gpus(self, nodes: int, tasks: int) -> tuple[int, str | None]:
+        asked = {name: self._read(name, _typed_count) for name in ("gpus-per-node", "gpus", "gpus-per-task")}
+        asked["gres"] = self._read("gres", _gres_gpus)
+        counts = {name: each[0] for name, each in asked.items() if each}
+        if "gpus-per-task" in counts:
+            if counts["gpus-per-task"] > 1 and tasks > 1:
+                raise self._notes.refusal(self._line("gpus-per-task"), "a rank has one GPU, or its node has one task")
+            counts["gpus-per-task"] *= tasks
+        if "gpus" in counts:
+            if counts["gpus"] % nodes:
+                among = f"{counted(nodes, 'node')} of {counted(tasks, 'task')}"
+                raise self._notes.mistake(self._line("gpus"), f"{counts['gpus']} GPUs do not divide among {among}")
+            counts["gpus"] //= nodes
+        gpu_type = next((each[1] for each in asked.values() if each and each[1]), None)
+        return self._agreed("GPUs a node", dict(counts)) or 0, gpu_type
+
+    def _share(self, name: str, nodes: int) -> int | None:
+        total = self._count(name)
+        if total and total % nodes:
+            raise self._notes.mistake(self._line(name), f"{total} tasks do not divide among {counted(nodes, 'node')}")
+        return total and total // nodes
+
+    def _agreed(self, what: str, counts: dict[str, int | None]) -> int | None:
+        given = {name: count for name, count in counts.items() if count}
+        if len(set(given.values())) > 1:
+            said = ", but ".join(f"--{name} means {count}" for name, count in given.items())
+            raise self._notes.mistake(self._line(*given), f"the counts of {what} disagree: {said}")
+        return next(iter(given.values()), None)
+
+    def _one_of(self, multiples: dict[str, int], parse: Callable[[str], int]) -> int | None:
+        given = [name for name in multiples if name in self._given]
+        if len(given) > 1:
+            raise self._notes.mistake(self._line(*given), f"--{given[0]} and --{given[1]} exclude each other. Keep one")
+        if given and not multiples[given[0]]:
+            raise self._notes.mistake(self._line(*given), f"--{given[0]} needs GPUs, and none is requested")
+        return (self._read(given[0], parse) or 0) * multiples[given[0]] if given else None
+
+    def _count(self, name: str) -> int | None:
+        return self._read(name, _positive)
+
+    def _read(self, name: str, parse: Callable[[str], _Value]) -> _Value | None:
+        if name not in self._given:
+            return None
+        try:
+            return parse(self._given[name].value or "")
+        except ValueError as error:
+            raise self._notes.mistake(self._line(name), f"--{name}: {error}") from None
+
+    def _line(self, *names: str) -> int:
+        return max((self._given[name].line for name in names if name in self._given), default=0)
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise ValueError(f"{text!r} is not a count")
+    return int(text)
+
+
+def _typed_count(text: str) -> tuple[int, str | None]:
+    if "," in text:
+        raise ValueError("a run's GPUs are all of one type")
+    kind, _, count = text.rpartition(":")
+    return 0 if count == "0" else _positive(count), kind or None
+
+
+def _is_gpu(gres: str) -> bool:
+    return bool(re.match(r"(gres[:/])?gpu(:|$)", gres))
+
+
+def _gres_gpus(text: str) -> tuple[int, str | None] | None:
+    gpus = [re.sub(r"^(gres[:/])?gpu:?", "", part) for part in text.split(",") if _is_gpu(part)]
+    if not gpus:
+        return None
+    asked = ",".join(gpus)
+    return _typed_count(asked if re.search(r"(^|:)\d+$", asked) else f"{asked}:1")
+
+
+def _quoted(option: str) -> str:
+    """So that `options.to_pass_on` reads it back whole."""
+    return option if options.to_pass_on(option) == [option] else re.sub(r"""[\s"'#\\]""", r"\\\g<0>", option)

@@ -1,0 +1,88 @@
+"""From a batch script to the keys of a job."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from phalanx.agent.command import is_python
+from phalanx.agent.environment import RESERVED
+from phalanx.job.sbatch import body, header, options, preamble, shell
+from phalanx.job.sbatch.launch_line import LaunchLine
+from phalanx.job.sbatch.notes import Notes
+from phalanx.job.sbatch.resources import Layout, Resources
+from phalanx.record.files import Json
+from phalanx.record.words import counted
+
+_SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
+
+
+class Translation(NamedTuple):
+    values: Json
+    notes: Notes
+
+
+def translate(path: Path, arguments: Sequence[str] = (), nodes: int | None = None) -> Translation:
+    notes, expander = Notes(str(path)), shell.Expander(arguments)
+    head = header.read(header.load(path, notes), notes)
+    if is_python([head.interpreter]):
+        script = body.Body([], ["python", str(path), *arguments], 1)
+    elif os.path.basename(head.interpreter) in _SHELLS:
+        script = body.read(head.body, expander, notes)
+    else:
+        raise notes.refusal(
+            1, f"only sh, bash and Python scripts can be translated, and this is for {head.interpreter}"
+        )
+    line = LaunchLine(list(script.words), script.line, expander, notes)
+    resources = Resources(line.take_srun(head.directives), notes)
+    layout = resources.layout(nodes)
+    line.take_launcher(layout, may_lift_environment=preamble.is_plain(script.before))
+
+    # A variable before the command is set for it alone, and may differ from task to task.
+    own = {name: value for name, value in line.env.items() if name not in RESERVED}
+    late = [f"{name}={expander.source([value])}" for name, value in own.items() if not shell.is_literal(value)]
+    command = " ".join([*late, expander.source(line.words)])
+    start_in = head.directives["chdir"].value if "chdir" in head.directives else None
+    before = preamble.translate(script.before, command, script.line, start_in, expander, notes)
+    env = before.env | {name: value for name, value in own.items() if shell.is_literal(value)}
+    procs = line.procs_per_node or layout.gpus_per_node or 1
+    cpus_per_proc = layout.cpus_per_node and max(1, layout.cpus_per_node // procs)
+    _check_variables(env, before.lines, cpus_per_proc, layout, notes)
+    site = resources.site_keys()
+    values = {
+        "name": site.pop("name", None),
+        "command": "; ".join([*before.in_each_rank, command]),
+        "launcher": line.launcher if line.launcher != "torch" else None,
+        "nodes": layout.nodes,
+        "procs_per_node": line.procs_per_node,
+        "gpus_per_node": layout.gpus_per_node,
+        "gpu_type": layout.gpu_type,
+        "cpus_per_proc": cpus_per_proc,
+        "memory": None
+        if layout.megabytes is None
+        else options.spell_memory(layout.megabytes)
+        if layout.megabytes
+        else "all",
+        "max_restarts": line.max_restarts,
+        "modules": before.modules,
+        "environment": line.environment or before.environment,
+        "env": env,
+        "setup": "\n".join(before.setup),
+        "slurm_variables": True,
+    }
+    return Translation({key: value for key, value in values.items() if value} | site, notes)
+
+
+def _check_variables(
+    env: dict[str, str], lines: dict[str, int], cpus: int | None, layout: Layout, notes: Notes
+) -> None:
+    threads = env.get("OMP_NUM_THREADS", "")
+    if cpus and threads.isdecimal() and int(threads) > cpus:
+        text = (
+            f"OMP_NUM_THREADS={threads} with {counted(cpus, 'CPU')} a rank slows it down; without it, Phalanx fits it"
+        )
+        notes.suspect(lines.get("OMP_NUM_THREADS", 0), text)
+    if layout.gpus_per_node and env.pop("CUDA_VISIBLE_DEVICES", None) is not None:
+        notes.suspect(
+            lines.get("CUDA_VISIBLE_DEVICES", 0), "CUDA_VISIBLE_DEVICES is the scheduler's to set; it is left out"
+        )

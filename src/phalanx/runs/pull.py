@@ -1,0 +1,99 @@
+"""Copying a run's outputs to this machine. A second pull fetches only what has changed."""
+
+import os
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from phalanx.errors import PhalanxError
+from phalanx.hosts.download import Span, download
+from phalanx.record.files import append_json, read_json_lines
+from phalanx.runs.run import Run
+
+RECORD = "phalanx-run"
+"""The folder, beside the work folder's content, that takes the checkpoints, logs and metrics."""
+
+
+class _Original(NamedTuple):
+    path: Path
+    size: int
+    mtime: float
+    mode: int
+
+
+@dataclass
+class Pulled:
+    folder: str
+    files: int = 0
+    bytes: int = 0
+    unchanged: int = 0
+    links: list[str] = field(default_factory=list)
+    """Left where they are, like anything else that is not a plain file."""
+    changing: list[str] = field(default_factory=list)
+    """Cut or deleted while they were read, and so not copied."""
+
+
+def pull(run: Run, folder: Path) -> Pulled:
+    originals, result = _list(run), Pulled(str(folder))
+    ledger = folder / RECORD / "pulled.jsonl"
+    written = {line["name"]: line for line in read_json_lines(ledger)}
+    wanted = {}
+    for name, original in originals.items():
+        if not stat.S_ISREG(original.mode):
+            result.links += [name] * (not stat.S_ISDIR(original.mode))
+            continue
+        ours, earlier = _version(folder / name), written.get(name, {})
+        if earlier.get("theirs") == [run.id, original.size, original.mtime] and ours:
+            result.unchanged += 1
+        elif (ours and ours != earlier.get("ours")) or _leaves(folder, name):
+            raise PhalanxError(f"Pulling would overwrite {folder / name}, so nothing was copied. Name another folder.")
+        else:
+            wanted[Span(original.path, 0, original.size)] = name
+    ledger.parent.mkdir(parents=True, exist_ok=True)
+    partial = ledger.with_name(f".partial-{os.getpid()}")
+    try:
+        for span, offset, content in download(run.backend.host, wanted):
+            with partial.open("ab" if offset else "wb") as file:
+                file.write(content)
+            name, original = wanted[span], originals[wanted[span]]
+            if partial.stat().st_size == span.end:
+                _finish(partial, folder / name, original)
+                theirs = [run.id, original.size, original.mtime]
+                append_json(ledger, {"name": name, "theirs": theirs, "ours": _version(folder / name)})
+                result.files, result.bytes = result.files + 1, result.bytes + span.end
+                written[name] = {"theirs": theirs}
+    finally:
+        partial.unlink(missing_ok=True)
+    result.changing = [
+        name for name in wanted.values() if written.get(name, {}).get("theirs") != [run.id, *originals[name][1:3]]
+    ]
+    return result
+
+
+def _list(run: Run) -> dict[str, _Original]:
+    there, host = run.backend.folder(run.id), run.backend.host
+    if host.ask("absent", paths=[str(there.header_file)]):
+        raise PhalanxError(f"{host.spell(there.path)} has been deleted, so there is nothing to pull.")
+    roots = {"": there.work_dir, **{f"{RECORD}/{name}/": there.path / name for name in ("checkpoints", "attempts")}}
+    return {
+        prefix + name: _Original(root / name, *about)
+        for prefix, root in roots.items()
+        for name, about in sorted(host.ask("tree", root=str(root)).items())
+    }
+
+
+def _version(path: Path) -> list[float] | None:
+    return [(about := path.lstat()).st_size, about.st_mtime] if os.path.lexists(path) else None
+
+
+def _leaves(folder: Path, name: str) -> bool:
+    """Through a link that the folder already has."""
+    return not (folder / name).parent.resolve().is_relative_to(folder.resolve())
+
+
+def _finish(partial: Path, path: Path, original: _Original) -> None:
+    partial.chmod(stat.S_IMODE(original.mode) & 0o777 | 0o600)
+    os.utime(partial, (original.mtime, original.mtime))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial.replace(path)

@@ -1,0 +1,73 @@
+"""Driving the Slurm lab, which `tests/clusters/run` has started."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import User, until
+
+from phalanx.agent.slurm import control
+from phalanx.hosts.ssh import control_path
+
+LAB = str(Path(__file__).with_name("slurm-lab.sh"))
+LAB_DIR = Path(os.environ.get("LAB_DIR", "/tmp/slurm-lab"))
+CLUSTER_HOME = LAB_DIR / "home/root"
+"""The SSH-only client cannot see it."""
+
+
+def lab(*args):
+    subprocess.run([LAB, *args], check=True, capture_output=True)
+
+
+def on_login(*command, check=True):
+    done = subprocess.run([LAB, "exec", *map(str, command)], capture_output=True, text=True, cwd="/")
+    assert not (check and done.returncode), done.stderr
+    return done.stdout
+
+
+def show(job_id):
+    return control.fields(on_login("scontrol", "--oneliner", "show", "job", job_id, check=False))
+
+
+def has_accounting():
+    return (LAB_DIR / "etc/slurm/slurmdbd.conf").exists()
+
+
+class LabUser(User):
+    def __init__(self, folder, over_ssh):
+        super().__init__(folder)
+        self.over_ssh = over_ssh
+        self.host = "root@login" if over_ssh else None
+        self.enter = [LAB, "exec"]
+        self.env |= {"LAB_HOST": "client" if over_ssh else "login", "HOME": str(CLUSTER_HOME)}
+        del self.env["CUDA_VISIBLE_DEVICES"]
+        self.cluster_folder = Path(tempfile.mkdtemp(dir=CLUSTER_HOME, prefix="scratch "))
+        self.run_root = self.cluster_folder / "runs"
+        self.on = ["--on", "lab"]
+        self.add_target("lab", *(["--environment", sys.prefix] if over_ssh else []))
+
+    def add_target(self, name, *options):
+        place = ["--run-root", self.run_root, *(["--host", self.host] if self.host else [])]
+        mark = f"STARTED_BY_TEST={self.folder}"
+        self.phalanx("target", "add", name, "--force", "--backend", "slurm", *place, "--env", mark, *options)
+
+    def slurm_jobs(self, states="all"):
+        rows = on_login("squeue", "--noheader", f"--states={states}", "--format=%i %Z").splitlines()
+        return [row.split()[0] for row in rows if str(self.cluster_folder) in row]
+
+    def hang_up(self):
+        """End the shared SSH connection."""
+        for host in {self.host or "login", "login"}:
+            command = ["ssh", "-O", "exit", "-S", str(control_path(host, self.home)), host]
+            subprocess.run([*self.enter, *command], env=self.env, capture_output=True)
+
+    def finish(self):
+        self.hang_up()
+        try:
+            until(lambda: not self.slurm_jobs("PD,R,CG"), "the jobs to leave Slurm", timeout=40)
+        finally:
+            if left := self.slurm_jobs("PD,R"):
+                on_login("scancel", *left)
+            super().finish()

@@ -1,0 +1,119 @@
+"""Losing the allocation, with no client alive, and ending with the clean run's weights all the same."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from clusters.lab import lab, on_login, show
+from harness import JOBS, until
+
+TRAINING = ("resumable.py", "--workers", "2")
+
+
+@functools.cache
+def clean_weights():
+    with tempfile.TemporaryDirectory() as home:
+        command = [sys.executable, "-m", "phalanx", "run", "--cpu", "--nodes=2", *TRAINING]
+        env = os.environ | {"PHALANX_HOME": home, "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
+        subprocess.run(command, cwd=JOBS, env=env, check=True, capture_output=True)
+        return torch.load(next(Path(home).glob("runs/*/work/weights.pt")))
+
+
+def start_training(client, *options):
+    client.copy(TRAINING[0])
+    job = client.start("--nodes", 2, "--cpu", "--grace", "15s", *options, *TRAINING, "--pause-at", 9)
+    client.hang_up()
+    job.await_output("dawdling", 2)
+    return job
+
+
+def ends_as_the_clean_run(job, kind, resumed_at):
+    expected = clean_weights()
+    until(job.folder.launch(1).result, "the run to end by itself", timeout=180)
+    status = job.wait()
+    assert [each["cause"] and each["cause"]["kind"] for each in status["history"]] == [kind, None]
+    assert job.printed(r"resuming at step (\d+)") == [str(resumed_at)]
+    torch.testing.assert_close(torch.load(job.work_dir / "weights.pt"), expected, rtol=0, atol=0)
+    assert "dawdling" in job.logs("--attempt", 1), "each attempt keeps its own logs"
+    assert status["seconds"]["queue"] > 5
+    return status
+
+
+def hosts(job, attempt):
+    return [agent["host"] for agent in job.await_event("joined", attempt)["agents"]]
+
+
+def preempt(job, attempt=1):
+    urgent = ["--partition=urgent", "--exclusive", f"--nodelist={hosts(job, attempt)[-1]}", "--output=/dev/null"]
+    on_login("sbatch", *urgent, "--wrap=true")
+
+
+@contextlib.contextmanager
+def partition(*settings):
+    on_login("scontrol", "update", "PartitionName=batch", *settings)
+    try:
+        yield
+    finally:
+        on_login("scontrol", "update", "PartitionName=batch", "PreemptMode=REQUEUE", "GraceTime=10", "MaxTime=INFINITE")
+
+
+@pytest.mark.alone
+def test_preemption_by_the_urgent_partition(client):
+    job = start_training(client)
+    preempt(job)
+    status = ends_as_the_clean_run(job, "preempted", resumed_at=9)
+    assert show(status["job_id"])["Restarts"] == "1"
+
+
+@pytest.mark.alone
+def test_the_end_of_an_allocation(client):
+    job = start_training(client, "--time", "3d", "--allocation-time", "1m", "--max-preemptions", 0)
+    ends_as_the_clean_run(job, "allocation_ended", resumed_at=9)
+
+
+@pytest.mark.alone
+def test_the_death_of_the_batch_node(client):
+    job = start_training(client)
+    batch_node = hosts(job, 1)[0]
+    lab("kill-node", batch_node)
+    try:
+        until(lambda: "down" in on_login("sinfo", "-h", "-n", batch_node, "-o", "%T"), "Slurm to notice")
+    finally:
+        lab("revive-node", batch_node)
+    status = ends_as_the_clean_run(job, "node_lost", resumed_at=5)
+    assert status["history"][0]["cause"]["host"] == batch_node
+    assert batch_node not in hosts(job, 2), "it is back in service, and still avoided"
+
+
+def test_an_allocation_that_saved_nothing_is_not_requeued(client):
+    job = client.run("--time", "3d", "--allocation-time", "1m", client.copy("gated.py"), code=143)
+    status = job.status()
+    assert (status["cause"]["kind"], status["attempts"]) == ("allocation_ended", 1)
+    assert "saved nothing new" in status["reason"]
+    assert show(status["job_id"])["Restarts"] == "0"
+
+
+def test_time_is_final_even_for_a_job_that_saves(client):
+    client.copy("gated.py")
+    job = client.run("--time", "1m", client.write("t.py", "open('last.ckpt', 'w'); import gated"), code=124)
+    assert (job.status()["cause"]["kind"], show(job.status()["job_id"])["Restarts"]) == ("time_limit", "0")
+
+
+@pytest.mark.alone
+def test_a_site_that_cancels_on_preemption_gets_a_new_job_within_the_budget(client):
+    with partition("PreemptMode=CANCEL", "GraceTime=0", "MaxTime=4:00:00"):
+        assert "--allocation-time 4h" in client.refused("run", *client.on, "--time", "3d", client.copy("gated.py"))
+        job = client.start("--max-preemptions", 1, "--time", "3d", "--allocation-time", "4h", "gated.py")
+        for attempt in (1, 2):
+            job.await_output("is up", attempt=attempt)
+            preempt(job, attempt)
+        status = job.wait(code=143)
+    assert (status["attempts"], status["reason"]) == (2, "--max-preemptions 1 is used up")
+    assert job.printed(r"is up in attempt (\d)") == ["1", "2"]
+    assert client.slurm_jobs("PD,R") == []
