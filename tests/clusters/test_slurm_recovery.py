@@ -38,6 +38,7 @@ def ends_as_the_clean_run(job, kind, resumed_at):
     until(job.folder.launch(1).result, "the run to end by itself", timeout=180)
     status = job.wait()
     assert [each["cause"] and each["cause"]["kind"] for each in status["history"]] == [kind, None]
+    assert all(each["forked"] for each in status["history"])
     assert job.printed(r"resuming at step (\d+)") == [str(resumed_at)]
     torch.testing.assert_close(torch.load(job.work_dir / "weights.pt"), expected, rtol=0, atol=0)
     assert "dawdling" in job.logs("--attempt", 1), "each attempt keeps its own logs"

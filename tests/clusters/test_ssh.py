@@ -1,11 +1,9 @@
 """What only a client behind SSH meets."""
 
-import contextlib
 import os
 import re
 import subprocess
 
-import psutil
 import pytest
 from clusters.lab import CLUSTER_HOME, LAB_DIR
 from harness import until
@@ -13,13 +11,6 @@ from harness import until
 
 def logins():
     return (LAB_DIR / "log/sshd.log").read_text().count("Accepted publickey")
-
-
-def cut_sessions(client):
-    for process in client.processes():
-        if process.name() == "ssh":
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 def test_only_changed_files_are_sent(client):
@@ -71,7 +62,7 @@ def test_a_dropped_link_fails_no_run_and_loses_no_line(client):
     job = client.only_job()
     subprocess.run(["ip", "-n", "slab-client", "address", "flush", "dev", "eth0"], check=True)
     try:
-        cut_sessions(client)
+        client.hang_up()
         assert any("trying again" in line for line in follower.stderr)
         status = job.status()
         assert (status["state"], status["out_of_touch"]) == ("unknown", True)
@@ -96,7 +87,7 @@ def test_a_link_that_drops_while_sbatch_runs_submits_once(client):
         follower = client.spawn("run", *client.on, client.write("t.py", "print('once')"))
         until((folder / "submitted").exists, "sbatch to have submitted")
         before = logins()
-        cut_sessions(client)
+        client.hang_up()
         until(lambda: logins() > before, "the client to dial again")
         (folder / "cut").touch()
         assert (follower.communicate()[0].count("once"), follower.returncode) == (1, 0)
@@ -114,7 +105,7 @@ def test_a_login_that_needs_a_person_is_not_tried_again_and_again(client):
     accepted = keys.read_text()
     try:
         keys.write_text("")
-        cut_sessions(client)
+        client.hang_up()
         assert any("Permission denied" in line for line in follower.stderr)
         job.release()
         until(lambda: not client.slurm_jobs("R,CG"), "the run to end meanwhile")

@@ -2,12 +2,15 @@
 
 import os
 import re
+import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 _INTERPRETER = re.compile(r"python[\d.]*")
 _SWITCHES = re.compile(r"-[bBOqsu]+|-[WX].+")
+IN_SHELL = ["bash", "-e", "-o", "pipefail", "-c"]
+_PLAIN_WORD = r"[\w@%+=:,./-]+"
 
 
 class PythonCommand(NamedTuple):
@@ -39,6 +42,22 @@ def parse_python(command: Sequence[str]) -> PythonCommand | None:
             return None
         index += 1
     return None
+
+
+def without_shell(command: list[str], env: Mapping[str, str], per_rank: Collection[str]) -> list[str]:
+    """A Python line that needs its shell only for variables, such as `--data $SCRATCH/x`, so that it can be forked."""
+
+    def fill_in(found: re.Match[str]) -> str:
+        name = found[1] or found[2]
+        is_plain = name in env and name not in per_rank and re.fullmatch(_PLAIN_WORD, env[name])
+        return env[name] if is_plain else found[0]
+
+    if command[:-1] != IN_SHELL or "'" in "".join(re.findall(r'"[^"]*"', command[-1])):
+        return command
+    line = re.sub(r"'[^']*'|\$(?:\{(\w+)\}|(\w+))", fill_in, command[-1].strip())
+    is_simple = re.fullmatch(r"""(?:[\w@%+=:,./ -]|'[^']*'|"[^"$`\\]*")+""", line)
+    words = shlex.split(line) if is_simple else []
+    return words if words and "=" not in words[0] and parse_python(words) else command
 
 
 def default_python(env: Mapping[str, str]) -> str:

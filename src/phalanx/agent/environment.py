@@ -24,7 +24,9 @@ PER_RANK = frozenset(
         "PHALANX_ATTEMPT",
     }
 )
-"""Variables that differ between ranks or attempts, and so are not known when torch is preloaded."""
+"""Variables that differ between ranks or attempts."""
+
+UNKNOWN_BEFORE_FORK = PER_RANK.union(slurm_variables.PER_RANK)
 
 RESERVED = PER_RANK | {
     "WORLD_SIZE",

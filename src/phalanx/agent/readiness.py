@@ -89,7 +89,8 @@ class Readiness:
         context = self._context
         await checks.node_is_fit(context, self.env)
         self.env = environment.for_command(self.env, context.launch, context.job, context.node, interface)
-        self.command = command.with_default_python(context.job.command, self.env)
+        words = command.without_shell(context.job.command, self.env, environment.UNKNOWN_BEFORE_FORK)
+        self.command = command.with_default_python(words, self.env)
         parsed = command.parse_python(self.command)
         interpreter = parsed.interpreter if parsed else [command.default_python(self.env)]
         self.python = await checks.ask_python(context, interpreter, self.env)

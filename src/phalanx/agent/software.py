@@ -58,10 +58,12 @@ def module_command(may_be_absent: bool) -> str:
     return FIND_MODULE_COMMAND + _SKIP_MODULES * may_be_absent
 
 
-def load_modules(modules: Sequence[str], may_be_absent: bool = False) -> str:
+def load_modules(modules: Sequence[str], may_be_absent: bool = False, is_rehearsal: bool = False) -> str:
+    """A cluster's script that is rehearsed elsewhere must do without the modules that are not there."""
     if not modules:
         return ""
-    return f"{module_command(may_be_absent)}module load {shlex.join(modules)} || exit {EXIT_NO_MODULE}\n"
+    otherwise = "echo phalanx: rehearsing without that module >&2" if is_rehearsal else f"exit {EXIT_NO_MODULE}"
+    return f"{module_command(may_be_absent)}module load {shlex.join(modules)} || {otherwise}\n"
 
 
 def enter_environment(environment: str | None) -> str:
@@ -84,4 +86,5 @@ def in_bash(job: Job, text: str) -> list[str]:
 def script(job: Job, runtime: Sequence[str], modules_may_be_absent: bool = False) -> str:
     """Empty if the job asks for nothing. `runtime` is the command that starts the launch's runtime folder."""
     built = f"prefix=$({shlex.join(runtime)} build-environment) || exit\n{_ACTIVATE}" if job.requirements else ""
-    return load_modules(job.modules, modules_may_be_absent) + enter_environment(job.environment) + built
+    loading = load_modules(job.modules, modules_may_be_absent, modules_may_be_absent and job.slurm_variables)
+    return loading + enter_environment(job.environment) + built

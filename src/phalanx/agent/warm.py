@@ -14,7 +14,6 @@ from phalanx.agent.command import PythonCommand, parse_python
 from phalanx.agent.context import Context, NodeFault, shell_code
 from phalanx.agent.environment import Env
 from phalanx.agent.output import Output
-from phalanx.agent.slurm import variables as slurm_variables
 from phalanx.record.files import Json
 from phalanx.record.outcome import Kind
 from phalanx.record.words import duration, signal_name
@@ -62,7 +61,7 @@ class WarmParent:
             "fd": theirs.fileno(),
             "modules": modules,
             "import_root": str(prologue.import_root(parsed, context.work_dir)),
-            "per_rank": sorted([*environment.PER_RANK, *slurm_variables.PER_RANK]),
+            "per_rank": sorted(environment.UNKNOWN_BEFORE_FORK),
         }
         with theirs:
             # It outlives a killed agent just long enough to end the ranks and all that they started.

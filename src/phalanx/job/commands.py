@@ -6,7 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from phalanx.agent.command import is_python, parse_python, with_default_python
+from phalanx.agent.command import IN_SHELL, is_python, parse_python, with_default_python
 from phalanx.errors import PhalanxError
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\$`]|\\["\\])*\"""")
@@ -22,7 +22,7 @@ def to_arguments(command: str | list[str]) -> list[str]:
     else:
         line = command.replace("\\\n", "").strip()
         if _SHELL_SYNTAX.search(_QUOTED.sub("", line)) or line.endswith("\\") or line.split()[0] in _SHELL_WORDS:
-            return ["bash", "-e", "-o", "pipefail", "-c", command]
+            return [*IN_SHELL, command]
         words = shlex.split(line)
     return ["python", *words] if words[0].endswith(".py") else words
 

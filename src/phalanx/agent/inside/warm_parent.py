@@ -60,13 +60,14 @@ def _disregard(number: int, frame: object) -> None:
 def _preload(settings: Json) -> tuple[set[str], str | None]:
     """Import the modules. Returns the variables that they read, and why forking is unsafe if it is."""
     read: set[str] = set()
-    environ = type(os.environ)
+    read_at: dict[tuple[object, int], set[str]] = {}
+    environ, all_names = type(os.environ), set(os.environ)
     get = environ.__getitem__
 
     def get_and_note(self: Any, name: Any) -> Any:
-        # Copying or listing the whole environment says nothing about what a module depends on.
-        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
-            read.add(name)
+        caller = sys._getframe(1)
+        if caller.f_code.co_name != "__iter__":
+            read_at.setdefault((caller.f_code, caller.f_lasti), set()).add(name)
         return get(self, name)
 
     root = settings["import_root"]
@@ -78,6 +79,8 @@ def _preload(settings: Json) -> tuple[set[str], str | None]:
                 importlib.import_module(module)
             except Exception as error:
                 return read, f"importing {module} failed with {error!r}"
+            # Copying or listing the whole environment says nothing about what a module depends on.
+            read.update(*(names - all_names if names >= all_names else names for names in read_at.values()))
             if early := sorted(read.intersection(settings["per_rank"])):
                 return read, f"{module} reads {early[0]} when it is imported"
     finally:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -51,6 +52,8 @@ def call(*command: str, patient: bool = False) -> str:
     env = {name: value for name, value in os.environ.items() if not re.fullmatch(INHERITED, name)}
     deadline, pause = time.monotonic() + _PATIENCE, 1.0
     while True:
+        # Slurm's SIGTERM goes to all of a job's processes, and must not cut this one short. It inherits the mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
         try:
             done = subprocess.run(
                 command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_COMMAND_TIMEOUT
@@ -60,6 +63,8 @@ def call(*command: str, patient: bool = False) -> str:
             complaint = done.stderr.strip() or f"{command[0]} exited with code {done.returncode}"
         except (OSError, subprocess.TimeoutExpired) as error:
             complaint = str(error)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if not (patient and went_unanswered(complaint)) or time.monotonic() > deadline:
             raise Refused(complaint)
         time.sleep(pause := min(30.0, pause * 2))

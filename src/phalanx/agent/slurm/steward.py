@@ -183,8 +183,10 @@ class Steward:
     def _exclude(self, exclusion: str | None) -> None:
         # Slurm takes this only from a job that is pending.
         if exclusion:
-            with contextlib.suppress(control.Refused):
+            try:
                 control.call("scontrol", "update", f"JobId={self._id}", f"ExcNodeList={exclusion}")
+            except control.Refused as refusal:
+                _say(f"could not keep job {self._id} off {exclusion}: {refusal}")
 
     def _submit_again(self, exclusion: str | None) -> None:
         options = [f"--dependency=afterany:{self._id}", "--begin=now", *[f"--exclude={exclusion}"] * bool(exclusion)]

@@ -24,7 +24,21 @@ class Unknown(NamedTuple):
 
 
 def parse(script: str) -> Node:
-    return Parser(Language(tree_sitter_bash.language())).parse(script.encode(errors="surrogateescape")).root_node
+    parser, text = Parser(Language(tree_sitter_bash.language())), script.encode(errors="surrogateescape")
+    root = parser.parse(text).root_node
+
+    def respell(found: re.Match[bytes]) -> bytes:
+        """The parser drops an escaped blank that no plain word holds, and misreads `$1a` and `${a}b$c`."""
+        holder = root.descendant_for_byte_range(found.start(), found.start() + 1) or root
+        blank, name = found.groups()
+        if blank and holder.child_count and holder.type not in ("string", "heredoc_body", "expansion"):
+            return b"'%s'" % blank
+        is_misread = holder.type == "$" and holder.parent and holder.parent.text != found[0]
+        return b"${%s}" % name if name and is_misread else found[0]
+
+    while text != (text := re.sub(rb"\\([ \t])|\\.|\$\$|\$([\d@*]|[A-Za-z_]\w*)", respell, text)):
+        root = parser.parse(text).root_node
+    return root
 
 
 def text_of(node: Node) -> str:
@@ -59,7 +73,7 @@ class Expander:
         self._unknowns: list[Unknown] = []
 
     def words(self, nodes: Sequence[Node]) -> list[str]:
-        return [word.replace("\0", "") for node in nodes for word in self._expand(node).split(_BREAK) if word]
+        return [self._finished(word) for node in nodes for word in self._expand(node).split(_BREAK) if word]
 
     def assign(self, assignment: Node) -> list[str]:
         """Returns the variable's new value: one word, or an array's."""
@@ -102,6 +116,11 @@ class Expander:
         text = self.source([word]).strip('"')
         name = re.fullmatch(r"\$\{?(\w+)(?::?-\w+)?\}?", text)
         return int(text) if text.isdecimal() else counts.get(name[1]) if name else None
+
+    def _finished(self, word: str) -> str:
+        bare = word.replace("\0", "")
+        could_vanish = re.fullmatch(r"(\$\{\w+\})+", self.source([bare]))
+        return bare + self.unknown("") if could_vanish and bare != word else bare
 
     def _spell(self, part: str) -> str:
         if is_literal(part) or ord(part) - _FIRST_STAND_IN >= len(self._unknowns):
