@@ -29,4 +29,4 @@ def seconds_to_start(command, ranks):
 
 for procs in (1, 4):
     measures = {name: partial(seconds_to_start, command, 2 * procs) for name, command in commands(procs).items()}
-    compare(f"Submission to first step, 2 nodes x {procs}", "s", measures, rounds=5, baseline="sbatch+srun+torchrun")
+    compare(f"Submission to first step, 2 nodes x {procs}", "s", measures, rounds=3, baseline="sbatch+srun+torchrun")

@@ -39,30 +39,32 @@ def having(values, **wanted):
 @pytest.mark.parametrize(
     ("header", "wanted"),
     [
-        ("-N3 -J a -p b -A c@d -q e", dict(nodes=3, name="a", partition="b", account="c@d", qos="e")),
-        ("--nodes 2\n-n 6 -c4", dict(nodes=2, procs_per_node=3, cpus_per_proc=4)),
-        ("--ntasks=8 --tasks-per-node=4", dict(nodes=2, procs_per_node=4)),
-        ("--part=x --time=5\n--time=7", dict(partition="x", time="7m")),
-        ('-J "a #1"\t# naïve — 4 nodes', dict(name="a #1", nodes=1)),
-        ("-J x#y", dict(name="x")),
-        ("--partition= -N 1", dict(partition=None)),
-        ("-C 'a100|h100' -x n[1-3,7] --reservation r", dict(constraint="a100|h100", exclude="n[1-3,7]")),
-        ("--exclusive --hint=nomultithread -d afterok:7", dict(sbatch=[
-            "--exclusive", "--hint=nomultithread", "--dependency=afterok:7"])),
-        ("--gres=gpu:2 --ntasks-per-node=2", dict(gpus_per_node=2, gpu_type=None)),
-        ("--gres gpu:RTX-6000_Ada:2,nvme:9 -n2 -N1", dict(gpu_type="RTX-6000_Ada", sbatch=["--gres=nvme:9"])),
-        ("--gres=gpu", dict(gpus_per_node=1)),
-        ("-N2 -G v100:6 --ntasks-per-node 3", dict(gpus_per_node=3, gpu_type="v100")),
-        ("-N2 -n8 --gpus-per-task=1", dict(gpus_per_node=4, procs_per_node=4)),
-        ("--mem=0", dict(memory="all")),
-        ("--mem=1500", dict(memory="1500M")),
-        ("--mem 32Gb", dict(memory="32G")),
-        ("--mem-per-cpu=2g -c 3 --ntasks-per-node 2", dict(memory="12G")),
-        ("-G 2 -N 1 -n 2 --mem-per-gpu=10G --cpus-per-gpu=6", dict(memory="20G", cpus_per_proc=6)),
-        ("--no-requeue", dict(max_preemptions=0)),
-        ("-o logs/%x-%j.out --signal=B:USR1@60", dict(sbatch=None)),
+        ("-N3 -J a -p b -A c@d -q e", {"nodes": 3, "name": "a", "partition": "b", "account": "c@d", "qos": "e"}),
+        ("--nodes 2\n-n 6 -c4", {"nodes": 2, "procs_per_node": 3, "cpus_per_proc": 4}),
+        ("--ntasks=8 --tasks-per-node=4", {"nodes": 2, "procs_per_node": 4}),
+        ("--part=x --time=5\n--time=7", {"partition": "x", "time": "7m"}),
+        ('-J "a #1"\t# naïve — 4 nodes', {"name": "a #1", "nodes": 1}),
+        ("-J x#y", {"name": "x"}),
+        ("--partition= -N 1", {"partition": None}),
+        ("-C 'a100|h100' -x n[1-3,7] --reservation r", {"constraint": "a100|h100", "exclude": "n[1-3,7]"}),
+        (
+            "--exclusive --hint=nomultithread -d afterok:7",
+            {"sbatch": ["--exclusive", "--hint=nomultithread", "--dependency=afterok:7"]},
+        ),
+        ("--gres=gpu:2 --ntasks-per-node=2", {"gpus_per_node": 2, "gpu_type": None}),
+        ("--gres gpu:RTX-6000_Ada:2,nvme:9 -n2 -N1", {"gpu_type": "RTX-6000_Ada", "sbatch": ["--gres=nvme:9"]}),
+        ("--gres=gpu", {"gpus_per_node": 1}),
+        ("-N2 -G v100:6 --ntasks-per-node 3", {"gpus_per_node": 3, "gpu_type": "v100"}),
+        ("-N2 -n8 --gpus-per-task=1", {"gpus_per_node": 4, "procs_per_node": 4}),
+        ("--mem=0", {"memory": "all"}),
+        ("--mem=1500", {"memory": "1500M"}),
+        ("--mem 32Gb", {"memory": "32G"}),
+        ("--mem-per-cpu=2g -c 3 --ntasks-per-node 2", {"memory": "12G"}),
+        ("-G 2 -N 1 -n 2 --mem-per-gpu=10G --cpus-per-gpu=6", {"memory": "20G", "cpus_per_proc": 6}),
+        ("--no-requeue", {"max_preemptions": 0}),
+        ("-o logs/%x-%j.out --signal=B:USR1@60", {"sbatch": None}),
     ],
-)  # fmt: skip
+)
 def test_directives(read, header, wanted):
     having(read(header)[0], **wanted)
 
@@ -136,11 +138,11 @@ def test_another_launcher_runs_once_a_node_with_our_rendezvous(read):
 @pytest.mark.parametrize(
     ("body", "wanted"),
     [
-        ("module load M\nexport A=1\nsrun micromamba run -n e python t.py", dict(environment="e", env={"A": "1"})),
-        ("source ~/v/bin/activate\nsrun python t.py", dict(environment="~/v")),
-        ("conda activate e\nsrun X='a b' python t.py", dict(environment="e", env={"X": "a b"})),
-        ("source ~/.bashrc\nconda activate e\npython t.py", dict(setup="source ~/.bashrc\nconda activate e")),
-        ("cat >c.yaml <<END\na: 1\nEND\npython t.py", dict(setup="cat >c.yaml <<END\na: 1\nEND")),
+        ("module load M\nexport A=1\nsrun micromamba run -n e python t.py", {"environment": "e", "env": {"A": "1"}}),
+        ("source ~/v/bin/activate\nsrun python t.py", {"environment": "~/v"}),
+        ("conda activate e\nsrun X='a b' python t.py", {"environment": "e", "env": {"X": "a b"}}),
+        ("source ~/.bashrc\nconda activate e\npython t.py", {"setup": "source ~/.bashrc\nconda activate e"}),
+        ("cat >c.yaml <<END\na: 1\nEND\npython t.py", {"setup": "cat >c.yaml <<END\na: 1\nEND"}),
     ],
 )
 def test_what_comes_first_becomes_keys_or_set_up(read, body, wanted):
