@@ -61,6 +61,7 @@ def having(values, **wanted):
         ("--mem 32Gb", {"memory": "32G"}),
         ("--mem-per-cpu=2g -c 3 --ntasks-per-node 2", {"memory": "12G"}),
         ("-G 2 -N 1 -n 2 --mem-per-gpu=10G --cpus-per-gpu=6", {"memory": "20G", "cpus_per_proc": 6}),
+        ('--comment="a -lr 3 -N 2"', {"sbatch": ['--comment="a -lr 3 -N 2"']}),
         ("--no-requeue", {"max_preemptions": 0}),
         ("-o logs/%x-%j.out --signal=B:USR1@60", {"sbatch": None}),
     ],
@@ -142,11 +143,23 @@ def test_another_launcher_runs_once_a_node_with_our_rendezvous(read):
         ("source ~/v/bin/activate\nsrun python t.py", {"environment": "~/v"}),
         ("conda activate e\nsrun X='a b' python t.py", {"environment": "e", "env": {"X": "a b"}}),
         ("source ~/.bashrc\nconda activate e\npython t.py", {"setup": "source ~/.bashrc\nconda activate e"}),
+        ("pip install deepspeed\nmkdir o\npython t.py", {"setup": "pip install deepspeed\nmkdir -p o"}),
+        ("python -c pass && python t.py 2>&1 | tee log\n[ $? = 0 ] || exit 1", {"setup": "python -c pass"}),
+        ("A=(); A+=x; touch a && python t.py >log", {"setup": "touch a"}),
         ("cat >c.yaml <<END\na: 1\nEND\npython t.py", {"setup": "cat >c.yaml <<END\na: 1\nEND"}),
     ],
 )
 def test_what_comes_first_becomes_keys_or_set_up(read, body, wanted):
     having(read("-N 1", body)[0], command="python t.py", **wanted)
+
+
+def test_what_the_command_needs_of_the_scripts_own_is_kept(read):
+    body = (
+        """: "${E:=7}"\nexport WORLD_SIZE=$((SLURM_NNODES * 4))\ntrap 'scontrol requeue 1' USR1\nsrun python t.py $E"""
+    )
+    command = "export WORLD_SIZE=$((SLURM_NNODES * 4)); python t.py ${E}"
+    values, _ = read(f"{TWO_NODES} -t 60", body)
+    having(values, command=command, setup='set -a\n: "${E:=7}"', time=None, allocation_time="1h")
 
 
 def test_a_python_script_with_directives(read):
@@ -165,6 +178,14 @@ def test_a_python_script_with_directives(read):
         (TWO_NODES, "srun python t.py", "3 looks wrong: one task a node has 4 GPUs"),
         ("-a 0-9%2", "python t.py", "2 not translated: --array has no counterpart"),
         ("-N1", "srun python t.py\ncp model.pt /keep", "4 not translated: `cp model.pt /keep` follows the training"),
+        ("-N1", "python a.py &\nsrun python t.py", "3 not translated: nothing would wait"),
+        ("-N1", "python t.py\nif [ ! -f m.pt ]; then exit 1; fi", "4 not translated: `if"),
+        ("-N1", "./train.sh\ncp -r out /keep", "4 not translated: `cp"),
+        ("-N1", "python train.py\npython eval.py", "4 not translated: `python eval.py` follows"),
+        ("-N1", "keep() { cp a b; }\ntrap keep EXIT\npython t.py", "4 not translated: the trap would not run"),
+        ("-N1", "RANK=${RANK:-16}\npython t.py $RANK", "3 not translated: each rank gets its own RANK"),
+        ("-N2", "M=$(hostname)\nsrun python t.py $M", "3 not translated: as set-up, this would give each node"),
+        ("-N1", "D=$(TZ=UTC date)\npython t.py $D", "3 not translated: date"),
         ("-N1", "OUT=runs/$(date +%s)\npython t.py $OUT", "3 not translated: date would give each node"),
     ],
 )
@@ -189,6 +210,9 @@ def test_what_looks_wrong_or_is_lost_is_said_with_its_line(read, header, body, n
         (TWO_NODES, "srun torchrun --nnodes 3 t.py", "line 3: torchrun is told of 3 nodes, and Slurm of 2"),
         ("-N1", "python - <<END\npass\nEND", "line 3: ranks have no standard input"),
         ("-N1", "echo 'open\npython t.py", "could not be read as shell"),
+        ("-N1", "torchrun a.py\ntorchrun b.py", "line 4: a run has one training command"),
+        ("-N1", "python a.py &\npython b.py &\nwait", "line 4: a run has one training command"),
+        ("-N1", "python t.py >log --lr 1", "line 3: arguments follow the redirection"),
         ("-N1", "", "no command that could be the training"),
     ],
 )

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from typing import NamedTuple
 
 from tree_sitter import Node
@@ -23,6 +24,10 @@ _ASKS = re.compile(
 _WINDS_UP = re.compile(
     r"(wait|exit|deactivate|(conda|mamba|micromamba) deactivate|module (purge|unload)|sleep)\b.*|\w+=\$[?!]"
 )
+_SETS_DEFAULT = re.compile(r"\$\{(\w+):?[=?]")
+_CHECKS_OUTPUT = re.compile(r"(\[|\btest) +(! +)?-[efsd] |\b(grep|ls) ")
+_RUNS_SCRIPT = re.compile(r"(\S*/)?(python[\d.]* (?!(-\w+ )*(-c|-m pip) )|mpi\w+ |(ba)?sh [^-]|\S+\.(sh|py)( |$))")
+_HOUSEKEEPING = re.compile(r"(module|cd|set|source|\.|cp|mv|rm|rsync|scp|tar|zip|mkdir|ln|chmod|touch|mail|trap) .*")
 _HIDDEN = "so under sbatch a failed training can end as COMPLETED; here it fails the run"
 
 
@@ -48,7 +53,7 @@ def read(script: str, expander: shell.Expander, notes: Notes) -> Body:
         raise notes.refusal(
             shell.line_of(fault), "this could not be read as shell; look for an unclosed quote or block"
         )
-    steps = [_step(node, expander) for statement in root.named_children for node in _in_sequence(statement)]
+    steps = [_step(node, expander) for each in _unchained(root).named_children for node in _in_sequence(each)]
     index = _training_step(steps, notes)
     _check_after(steps[index], steps[index + 1 :], notes)
     return Body(steps[:index], steps[index].words, shell.line_of(steps[index].node))
@@ -63,6 +68,7 @@ def only_prints(node: Node) -> bool:
         or (each.type == "file_redirect" and not re.fullmatch(r"\d?>&\d|[\d&]?>\s*/dev/null", shell.text_of(each)))
         for each in nodes
     )
+    writes |= bool(_SETS_DEFAULT.search(shell.text_of(node)))
     return not writes and all(line.split()[0] in _ONLY_PRINTS or _ASKS.fullmatch(line) for line in lines)
 
 
@@ -78,14 +84,22 @@ def runs_unseen_code(node: Node) -> bool:
 
 def _in_sequence(node: Node) -> Iterator[Node]:
     """`a && b` as two statements, since set-up stops at a failure anyway."""
-    if node.type == "list" and node.children[1].type == "&&" and node.children[0].type != "test_command":
-        first = _first_command(node)
-        if first is None or programs(first)[:1] not in (["test"], ["["], ["grep"], ["command"], ["type"]):
-            for part in node.named_children:
-                yield from _in_sequence(part)
-            return
-    if node.type != "comment":
+    if node.type == "list" and shell.is_chain(node):
+        for part in node.named_children:
+            yield from _in_sequence(part)
+    elif node.type != "comment":
         yield node
+
+
+def _unchained(root: Node) -> Node:
+    """The parser gives a redirection to all of `a && b`, and bash to `b` alone. Lines keep their numbers."""
+    text = root.text or b""
+    for statement in reversed(root.named_children):
+        start = statement.named_children[0] if statement.type == "pipeline" else statement
+        if start.type == "redirected_statement" and shell.is_chain(start):
+            link = start.named_children[0].children[1]
+            text = text[: link.start_byte - root.start_byte] + b" ;" + text[link.end_byte - root.start_byte :]
+    return shell.parse_as_typed(b"\n" * root.start_point[0] + text)
 
 
 def _first_command(node: Node) -> Node | None:
@@ -108,6 +122,7 @@ def _step(node: Node, expander: shell.Expander) -> Step:
         return Step(node, [], values)
     text = shell.text_of(node)
     changed = set(re.findall(r"(\w+)(?:\[[^]]*\])?\+?=", text)) if node.type != "command" else set()
+    changed.update(_SETS_DEFAULT.findall(text))
     for names in re.findall(r"\b(?:for|read|unset|mapfile|readarray|let)\b([^;\n<]*)", text):
         changed.update(re.findall(r"\w+", names))
     if runs_unseen_code(node):
@@ -117,9 +132,21 @@ def _step(node: Node, expander: shell.Expander) -> Step:
     return Step(node, words, {})
 
 
+def _line(step: Step) -> str:
+    """From the program on."""
+    return " ".join(dropwhile(lambda word: re.match(r"(time|exec|env|nohup)$|\w+=", word), step.words))
+
+
 def _program(step: Step) -> str:
-    words = (word for word in step.words if word not in ("time", "exec", "env") and not re.match(r"\w+=", word))
-    return os.path.basename(next(words, ""))
+    return os.path.basename(_line(step).partition(" ")[0])
+
+
+def may_train(step: Step) -> bool:
+    return bool(_RUNS_SCRIPT.match(_line(step) + " ")) or _is_launcher(step)
+
+
+def _is_launcher(step: Step) -> bool:
+    return bool(LAUNCHER.search(_line(step))) and not {"install", "show", "add"} & set(step.words)
 
 
 def _training_step(steps: list[Step], notes: Notes) -> int:
@@ -134,17 +161,18 @@ def _training_step(steps: list[Step], notes: Notes) -> int:
         first, second = (shell.line_of(steps[index].node) for index in sruns[:2])
         text = f"a run has one training command, and this is a second srun after line {first}"
         raise notes.refusal(second, f"{text}. Use --setup for what prepares, or two runs")
-    launchers = [index for index in active if LAUNCHER.search(" ".join(steps[index].words))]
-    pythons = [index for index in active if re.match("python|mpi", _program(steps[index]))]
-    others = [
-        index
-        for index in active
-        if steps[index].words
-        and not re.fullmatch(_WINDS_UP.pattern + r"|(module|cd|set|source|\.) .*", " ".join(steps[index].words))
-    ]
-    if not (found := sruns or launchers or pythons or others):
+    launchers = [index for index in active if _is_launcher(steps[index])]
+    scripts = [index for index in active if may_train(steps[index])]
+    named = [index for index in scripts if re.match(r"\S* ?(-\w+ )*\S*(train|fit|tune)", _line(steps[index]))]
+    lines = {index: _line(steps[index]) for index in active if steps[index].words}
+    others = [index for index, line in lines.items() if not (_WINDS_UP.fullmatch(line) or _HOUSEKEEPING.match(line))]
+    if not (found := sruns or launchers or named or scripts or others[-1:]):
         raise notes.mistake(0, "it has no command that could be the training")
-    return found[-1]
+    if len(found) > 1:
+        first, second = (shell.line_of(steps[index].node) for index in found[:2])
+        text = f"a run has one training command, and it could be this or line {first}"
+        raise notes.refusal(second, f"{text}. Put srun before the one that trains, or make two runs")
+    return found[0]
 
 
 def _check_after(training: Step, after: list[Step], notes: Notes) -> None:
@@ -157,6 +185,8 @@ def _check_after(training: Step, after: list[Step], notes: Notes) -> None:
             text = shell.text_of(each)
             if each.type.endswith("redirect") and "<" in text.partition(" ")[0]:
                 raise notes.refusal(line, "ranks have no standard input. Put that text in a file, and name the file")
+            if len(each.children_by_field_name("destination")) > 1:
+                raise notes.refusal(line, f"arguments follow the redirection in `{text}`. Put it last")
             if each.type == "file_redirect":
                 notes.replaced(line, f"`{text}`: `phalanx logs` has the output")
             elif each.parent and each.parent.type == "pipeline" and programs(each) == ["tee"]:
@@ -175,8 +205,10 @@ def _check_after(training: Step, after: list[Step], notes: Notes) -> None:
     if in_background and not any(programs(each)[:1] == ["wait"] for each in followers):
         notes.suspect(line, "nothing waits for this background command, so under sbatch it is killed at once")
     for each in followers:
-        if not (only_prints(each) or _only_winds_up(each)):
-            text = shell.text_of(each).partition("\n")[0]
+        whole = shell.text_of(each)
+        decides = _CHECKS_OUTPUT.search(whole) and re.search(r"\bexit\b|^(\[|test |grep -q)", whole)
+        if decides or not (only_prints(each) or _only_winds_up(each)):
+            text = whole.partition("\n")[0]
             notes.untranslated(
                 shell.line_of(each), f"`{text}` follows the training, and would not run. Make it a second job"
             )

@@ -127,7 +127,9 @@ class LaunchLine:
         inner = [child for child in root.children if child.type not in ("comment", ";")]
         if root.has_error or [child.type for child in inner] != ["command"]:
             return False
-        self.words = command_words(self.expander, inner[0])
+        if re.search(r"\$\{?[\d@*]", self.words[2]) or not (words := command_words(self.expander, inner[0])):
+            return False
+        self.words = words
         return True
 
     def _take_conda_run(self) -> bool:

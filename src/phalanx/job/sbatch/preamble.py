@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from phalanx.agent.environment import PER_RANK, RESERVED
 from phalanx.job.sbatch import body, shell
 from phalanx.job.sbatch.body import Step
-from phalanx.job.sbatch.launch_line import LAUNCHER, as_environment
+from phalanx.job.sbatch.launch_line import LAUNCHER, LaunchLine, as_environment
 from phalanx.job.sbatch.notes import Notes
 
-_DIFFERS_BY_NODE = re.compile(r"(\$\(|`)\s*(date|mktemp|uuidgen|shuf)\b|\$\{?(RANDOM|\$)")
+_DIFFERS_BY_NODE = re.compile(r"(\$\(|`)\s*(?:\S*[=/]\S*?\s*)?(date|mktemp|uuidgen|shuf)\b|\$\{?(RANDOM|\$)")
 _TO_SUBMIT_DIR = re.compile(r'cd "?\$\{?SLURM_SUBMIT_DIR(:-[^}]*)?\}?"?/?( *\|\|.*)?')
 _SEARCH = {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "MODULEPATH"}
+_ONLY_SIGNALS = {"kill", "pkill", "wait", "exit", "sleep", "scontrol", "sbatch", "echo", "date", "printf", "return"}
 _FOLDER = "PHALANX_START_IN"
 
 
@@ -26,6 +27,8 @@ class Preamble:
     """Commands whose effect is no variable, and so does not outlast the set-up's shell."""
     lines: dict[str, int] = field(default_factory=dict)
     """Where each of `env` was set."""
+    requeues: bool = False
+    """The script queues itself again, so its time limit is only that of one allocation."""
 
 
 def is_plain(steps: list[Step]) -> bool:
@@ -34,16 +37,23 @@ def is_plain(steps: list[Step]) -> bool:
     return not any(re.search(r"conda|mamba|\bPATH=|\bsource\b|bashrc|\bmodule\b", text, re.I) for text in texts)
 
 
-def translate(
-    steps: list[Step], command: str, command_line: int, start_in: str | None, expander: shell.Expander, notes: Notes
-) -> Preamble:
+def translate(steps: list[Step], command: str, launch: LaunchLine, nodes: int, start_in: str | None) -> Preamble:
+    command_line, expander, notes = launch.line, launch.expander, launch.notes
     result = Preamble(setup=[f"cd {expander.source([start_in])}"] if start_in else [])
     changes_folder, may_lift = bool(start_in), not start_in
     _check_sameness(command, command_line, notes)
     if re.search(r"\$\{\w+\[", command):
         notes.untranslated(command_line, "this uses an array that is not known before it runs")
-    for step in _needed(steps, shell.variables_in(command), notes):
+    result.requeues = any([_read_trap(step, steps, notes) for step in steps if step.words[:1] == ["trap"]])  # noqa: C419
+    # Only a launcher's ranks get it from Phalanx. A script that spawns its own workers needs its own.
+    own = {"WORLD_SIZE"} if launch.launcher == "node" and not LAUNCHER.search(command) else set()
+    for step in _needed(steps, shell.variables_in(command), own, notes):
         text, line = shell.text_of(step.node), shell.line_of(step.node)
+        if step.values and step.values.keys() <= own:
+            result.in_each_rank.append(text)
+            continue
+        if nodes > 1 and step.values and re.search(r"(\$\(|`)\s*hostname\b|\$\{?HOSTNAME\b", text):
+            notes.untranslated(line, "as set-up, this would give each node its own name. Use $MASTER_ADDR for node 0")
         if may_lift and _lift(step, result, expander):
             continue
         _check_sameness(text, line, notes)
@@ -67,12 +77,14 @@ def translate(
         if any(program.startswith("python") for program in programs) and not step.values:
             notes.suspect(line, "this is kept in the set-up, which runs on every node and again after a requeue")
         in_background = step.node.next_sibling is not None and step.node.next_sibling.type == "&"
-        result.setup.append(text + " &" * in_background)
+        if in_background and body.may_train(step) and "tensorboard" not in text:
+            notes.untranslated(line, "nothing would wait for this background command, or see it fail. Make it a run")
+        result.setup.append(re.sub(r"^mkdir (?!-p)", "mkdir -p ", text) + " &" * in_background)
         may_lift = may_lift and programs == {"mkdir"} and "$" not in text
     if changes_folder:
         result.setup.append(f"export {_FOLDER}=$PWD")
         result.in_each_rank.append(f'cd "${_FOLDER}"')
-    if result.setup and shell.variables_in(command) - RESERVED:
+    if result.setup and shell.variables_in(" ".join([command, *result.in_each_rank])) - RESERVED - {_FOLDER}:
         result.setup.insert(0, "set -a")
     return result
 
@@ -83,7 +95,25 @@ def _check_sameness(text: str, line: int, notes: Notes) -> None:
         notes.untranslated(line, f"{what} would give each node and each restart its own value. Use $PHALANX_RUN_ID")
 
 
-def _needed(steps: list[Step], used: set[str], notes: Notes) -> list[Step]:
+def _read_trap(trap: Step, steps: list[Step], notes: Notes) -> bool:
+    """Returns whether it queues the job again."""
+    handler = shell.parse(" ".join(trap.words[1:2]))
+    functions = [step.node for step in steps if step.node.type == "function_definition"]
+    called = {
+        name: each for each in functions if (name := shell.text_of(each.named_children[0])) in body.programs(handler)
+    }
+    programs = {name for each in (handler, *called.values()) for name in body.programs(each)} - called.keys() - {"-"}
+    line = shell.line_of(trap.node)
+    if others := sorted(programs - _ONLY_SIGNALS - {"rm"}):
+        notes.untranslated(line, f"the trap would not run, and nor would its {others[0]}. Do that in the training")
+    elif "rm" in programs:
+        notes.suspect(line, "the trap does not run, so what it would remove stays")
+    else:
+        notes.replaced(line, "trap: Phalanx passes signals to the ranks, and requeues")
+    return bool(programs & {"scontrol", "sbatch"})
+
+
+def _needed(steps: list[Step], used: set[str], own: set[str], notes: Notes) -> list[Step]:
     """From the end backwards, so that what fed only a dropped rendezvous is dropped with it."""
     kept = []
     called: set[str] = set()
@@ -96,8 +126,10 @@ def _needed(steps: list[Step], used: set[str], notes: Notes) -> list[Step]:
         exported_later = {shell.text_of(each) for each in node.named_children if each.type == "variable_name"}
         if node.type == "function_definition":
             is_needed = shell.text_of(node.named_children[0]) in called
-        elif (names or exported_later) and (names or exported_later) <= RESERVED:
+        elif (names or exported_later) and (names or exported_later) <= RESERVED - own:
             is_needed = False
+            if names & used & {"RANK", "LOCAL_RANK"} and not re.search("SLURM|OMPI|PMI", text):
+                notes.untranslated(line, f"each rank gets its own {min(names)} from Phalanx. Rename this variable")
             notes.replaced(line, f"{', '.join(sorted(names or exported_later))}: Phalanx sets that for each rank")
         elif names:
             is_rendezvous = {"srun", "scontrol"} & set(body.programs(node)) or LAUNCHER.search(text.replace('"', " "))
@@ -106,7 +138,6 @@ def _needed(steps: list[Step], used: set[str], notes: Notes) -> list[Step]:
             is_needed = bool(names & used) or (not is_rendezvous and bool(exports or is_read))
         elif step.words[:1] == ["trap"]:
             is_needed = False
-            notes.replaced(line, "trap: Phalanx passes signals to the ranks, and requeues")
         else:
             is_needed = not (
                 body.only_prints(node) or _TO_SUBMIT_DIR.fullmatch(text) or re.match(r"set [-+][a-z]", text)

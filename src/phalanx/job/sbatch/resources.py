@@ -43,7 +43,7 @@ class Layout:
 class Resources:
     def __init__(self, directives: dict[str, Directive], notes: Notes) -> None:
         self._given = directives
-        self._notes = notes
+        self.notes = notes
 
     def layout(self, nodes_given: int | None) -> Layout:
         """`nodes_given` is the command line's, for a script that leaves the count to it."""
@@ -57,7 +57,7 @@ class Resources:
         tasks = tasks or 1
         if 0 < gpus < tasks:
             line = self._line("ntasks-per-node", "ntasks")
-            raise self._notes.refusal(line, f"{tasks} tasks a node cannot each have one of {counted(gpus, 'GPU')}")
+            raise self.notes.refusal(line, f"{tasks} tasks a node cannot each have one of {counted(gpus, 'GPU')}")
         cpus = self._one_of({"cpus-per-task": tasks, "cpus-per-gpu": gpus}, _positive)
         memory = self._one_of({"mem": 1, "mem-per-cpu": cpus or tasks, "mem-per-gpu": gpus}, options.megabytes)
         return Layout(nodes, tasks, gpus, gpu_type, cpus, memory)
@@ -79,11 +79,11 @@ class Resources:
             elif name in LAYOUT or name == "chdir":
                 pass
             elif name in _NOT_NEEDED:
-                self._notes.replaced(line, f"--{name}: {advice}")
+                self.notes.replaced(line, f"--{name}: {advice}")
             elif advice:
-                self._notes.untranslated(line, f"--{name} has no counterpart: {advice}")
+                self.notes.untranslated(line, f"--{name} has no counterpart: {advice}")
             elif name.startswith("container"):
-                self._notes.untranslated(line, f"--{name}: containers are not supported")
+                self.notes.untranslated(line, f"--{name}: containers are not supported")
             else:
                 passed_on.append(options.spell(name, value))
         return keys | ({"sbatch": [_quoted(option) for option in passed_on]} if passed_on else {})
@@ -92,14 +92,14 @@ class Resources:
         if "nodes" in self._given:
             fewest, _, most = (self._given["nodes"].value or "").partition("-")
             if most and most != fewest:
-                self._notes.suspect(self._line("nodes"), f"a run has a fixed size, so it takes the fewest, {fewest}")
+                self.notes.suspect(self._line("nodes"), f"a run has a fixed size, so it takes the fewest, {fewest}")
             return self._read("nodes", lambda _: _positive(fewest)) or 1
         tasks, per_node = self._count("ntasks"), self._count("ntasks-per-node")
         if tasks and per_node:
             return -(-tasks // per_node)
         total_gpus = self._read("gpus", _typed_count)
         if nodes_given is None and ((tasks or 1) > 1 or (total_gpus and total_gpus[0] > 1)):
-            raise self._notes.mistake(self._line("ntasks", "gpus"), "the number of nodes is left open. Add --nodes N")
+            raise self.notes.mistake(self._line("ntasks", "gpus"), "the number of nodes is left open. Add --nodes N")
         return nodes_given or 1
 
     def _gpus(self, nodes: int, tasks: int) -> tuple[int, str | None]:
@@ -108,12 +108,12 @@ class Resources:
         counts = {name: each[0] for name, each in asked.items() if each}
         if "gpus-per-task" in counts:
             if counts["gpus-per-task"] > 1 and tasks > 1:
-                raise self._notes.refusal(self._line("gpus-per-task"), "a rank has one GPU, or its node has one task")
+                raise self.notes.refusal(self._line("gpus-per-task"), "a rank has one GPU, or its node has one task")
             counts["gpus-per-task"] *= tasks
         if "gpus" in counts:
             if counts["gpus"] % nodes:
                 among = f"{counted(nodes, 'node')} of {counted(tasks, 'task')}"
-                raise self._notes.mistake(self._line("gpus"), f"{counts['gpus']} GPUs do not divide among {among}")
+                raise self.notes.mistake(self._line("gpus"), f"{counts['gpus']} GPUs do not divide among {among}")
             counts["gpus"] //= nodes
         gpu_type = next((each[1] for each in asked.values() if each and each[1]), None)
         return self._agreed("GPUs a node", dict(counts)) or 0, gpu_type
@@ -121,22 +121,22 @@ class Resources:
     def _share(self, name: str, nodes: int) -> int | None:
         total = self._count(name)
         if total and total % nodes:
-            raise self._notes.mistake(self._line(name), f"{total} tasks do not divide among {counted(nodes, 'node')}")
+            raise self.notes.mistake(self._line(name), f"{total} tasks do not divide among {counted(nodes, 'node')}")
         return total and total // nodes
 
     def _agreed(self, what: str, counts: dict[str, int | None]) -> int | None:
         given = {name: count for name, count in counts.items() if count}
         if len(set(given.values())) > 1:
             said = ", but ".join(f"--{name} means {count}" for name, count in given.items())
-            raise self._notes.mistake(self._line(*given), f"the counts of {what} disagree: {said}")
+            raise self.notes.mistake(self._line(*given), f"the counts of {what} disagree: {said}")
         return next(iter(given.values()), None)
 
     def _one_of(self, multiples: dict[str, int], parse: Callable[[str], int]) -> int | None:
         given = [name for name in multiples if name in self._given]
         if len(given) > 1:
-            raise self._notes.mistake(self._line(*given), f"--{given[0]} and --{given[1]} exclude each other. Keep one")
+            raise self.notes.mistake(self._line(*given), f"--{given[0]} and --{given[1]} exclude each other. Keep one")
         if given and not multiples[given[0]]:
-            raise self._notes.mistake(self._line(*given), f"--{given[0]} needs GPUs, and none is requested")
+            raise self.notes.mistake(self._line(*given), f"--{given[0]} needs GPUs, and none is requested")
         return (self._read(given[0], parse) or 0) * multiples[given[0]] if given else None
 
     def _count(self, name: str) -> int | None:
@@ -148,7 +148,7 @@ class Resources:
         try:
             return parse(self._given[name].value or "")
         except ValueError as error:
-            raise self._notes.mistake(self._line(name), f"--{name}: {error}") from None
+            raise self.notes.mistake(self._line(name), f"--{name}: {error}") from None
 
     def _line(self, *names: str) -> int:
         return max((self._given[name].line for name in names if name in self._given), default=0)
@@ -181,4 +181,6 @@ def _gres_gpus(text: str) -> tuple[int, str | None] | None:
 
 def _quoted(option: str) -> str:
     """So that `options.to_pass_on` reads it back whole."""
-    return option if options.to_pass_on(option) == [option] else re.sub(r"""[\s"'#\\]""", r"\\\g<0>", option)
+    name, _, value = option.replace("\t", " ").partition("=")
+    escaped = re.sub(r'["\\]', r"\\\g<0>", value)
+    return f'{name}="{escaped}"' if re.search(r"""[\s"'#\\]""", value) else option

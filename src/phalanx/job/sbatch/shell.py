@@ -23,9 +23,12 @@ class Unknown(NamedTuple):
     quoted: bool
 
 
+def parse_as_typed(text: bytes) -> Node:
+    return Parser(Language(tree_sitter_bash.language())).parse(text).root_node
+
+
 def parse(script: str) -> Node:
-    parser, text = Parser(Language(tree_sitter_bash.language())), script.encode(errors="surrogateescape")
-    root = parser.parse(text).root_node
+    root = parse_as_typed(text := script.encode(errors="surrogateescape"))
 
     def respell(found: re.Match[bytes]) -> bytes:
         """The parser drops an escaped blank that no plain word holds, and misreads `$1a` and `${a}b$c`."""
@@ -37,7 +40,7 @@ def parse(script: str) -> Node:
         return b"${%s}" % name if name and is_misread else found[0]
 
     while text != (text := re.sub(rb"\\([ \t])|\\.|\$\$|\$([\d@*]|[A-Za-z_]\w*)", respell, text)):
-        root = parser.parse(text).root_node
+        root = parse_as_typed(text)
     return root
 
 
@@ -54,6 +57,15 @@ def walk(node: Node) -> Iterator[Node]:
     while pending:
         yield (node := pending.pop())
         pending += reversed(node.children)
+
+
+def is_chain(node: Node) -> bool:
+    """`a && b`, perhaps redirected, where `a` is meant to succeed."""
+    if node.type == "redirected_statement" and all(each.type == "file_redirect" for each in node.named_children[1:]):
+        node = node.named_children[0]
+    if node.type != "list" or node.children[1].type != "&&":
+        return False
+    return not re.search(r"(^|[|&]\s*)(\[|\(\(|(!|test|grep|command|type|which|hash)\s)", text_of(node.children[0]))
 
 
 def variables_in(text: str) -> set[str]:
@@ -84,7 +96,7 @@ class Expander:
         before = self.known.get(variable := text_of(name))
         self.forget(variable.partition("[")[0])
         if adds and before is not None:
-            words = [*before, *words] if is_array else [before[0] + words[0], *before[1:]]
+            words = [*before, *words] if is_array else ["".join(before[:1]) + words[0], *before[1:]]
         # What a command prints is taken once, when it is assigned. Text that has such parts is worth knowing only
         # if it is a command line.
         plain = self.source(words)

@@ -43,12 +43,14 @@ def translate(path: Path, arguments: Sequence[str] = (), nodes: int | None = Non
     late = [f"{name}={expander.source([value])}" for name, value in own.items() if not shell.is_literal(value)]
     command = " ".join([*late, expander.source(line.words)])
     start_in = head.directives["chdir"].value if "chdir" in head.directives else None
-    before = preamble.translate(script.before, command, script.line, start_in, expander, notes)
+    before = preamble.translate(script.before, command, line, layout.nodes, start_in)
     env = before.env | {name: value for name, value in own.items() if shell.is_literal(value)}
     procs = line.procs_per_node or layout.gpus_per_node or 1
     cpus_per_proc = layout.cpus_per_node and max(1, layout.cpus_per_node // procs)
     _check_variables(env, before.lines, cpus_per_proc, layout, notes)
     site = resources.site_keys()
+    if before.requeues and "time" in site:
+        site["allocation_time"] = site.pop("time")
     values = {
         "name": site.pop("name", None),
         "command": "; ".join([*before.in_each_rank, command]),
