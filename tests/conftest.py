@@ -1,5 +1,10 @@
+import signal
+
 import pytest
 from harness import User, why_not_privileged
+
+# A shell's `&` has SIGINT ignored, and all that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -57,6 +57,7 @@ class User:
         self.project.mkdir(parents=True)
         self.run_root = self.home / "runs"
         """Where the nodes keep runs."""
+        self.storage = self.home / "storage"
         self.on = []
         """The options that choose this user's target."""
         self.enter = []
@@ -94,6 +95,20 @@ class User:
     def python(self, code):
         command = [*self.enter, sys.executable, "-c", textwrap.dedent(code)]
         return subprocess.check_output(command, cwd=self.project, env=self.env, text=True)
+
+    def driver(self, code):
+        """Run a program that uses the Python API. `px` is imported, and `here(...)` is an executor for this user."""
+        start = (
+            f"import phalanx as px; here = lambda **more: px.Executor(on={[*self.on, 'local', 'local'][1]!r}, **more)\n"
+        )
+        self.write("driver.py", start + textwrap.dedent(code))
+        command = [*self.enter, sys.executable, "driver.py"]
+        done = subprocess.run(command, cwd=self.project, env=self.env, capture_output=True, text=True)
+        assert done.returncode == 0, f"{done.stdout[-4000:]}\n{done.stderr}"
+        return done.stdout
+
+    def set_secret(self, name, value):
+        self.phalanx("secret", "set", name, stdin=None, input=value)
 
     def run(self, *args, code=0):
         """Run a job in the foreground."""

@@ -3,26 +3,20 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 from harness import Job
 
 from phalanx.agent.checks import missing_interface
-from phalanx.backends.local.backend import LocalBackend
 from phalanx.job.spec import JobSpec
-from phalanx.runs import submit
+from phalanx.runs.prepare import prepare
+from phalanx.runs.submit import stage
 
 # As on a fresh Debian, a host's name is known only to itself, and there means loopback.
 ENTER_HOST = """
 hostname "$0"; printf '127.0.0.1 localhost\\n127.0.1.1 %s\\n' "$0" > "$HOSTS"; mount --bind "$HOSTS" /etc/hosts
 eval "$PREPARE"; exec "$@"
 """
-
-
-class ByHand(LocalBackend):
-    def submit(self, plan):
-        """The test starts the agents."""
 
 
 class Hosts:
@@ -48,8 +42,9 @@ class Hosts:
                 self.ip(index, f"link set {interface} up")
 
     def submit(self, script, **options):
-        prepared = submit.prepare(JobSpec(command=[script], nodes=2, cpu=True, **options), self.user.project)
-        return Job(self.user, submit.submit(replace(prepared, backend=ByHand())).id)
+        prepared = prepare(JobSpec(command=[script], nodes=2, cpu=True, **options), self.user.project)
+        # The test starts the agents.
+        return Job(self.user, stage(prepared, print).id)
 
     def start_agent(self, job, node, prepare=""):
         env = {**self.user.env, "HOSTS": str(self.user.folder / f"hosts-{node}"), "PREPARE": prepare}

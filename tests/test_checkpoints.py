@@ -1,5 +1,6 @@
 """Reports and checkpoints in one process. Each scene is a fork of this one, as a rank is of its warm parent."""
 
+import atexit
 import csv
 import io
 import json
@@ -247,3 +248,70 @@ def test_reports_survive_a_kill_and_are_shown_and_exported(attempt, user):
     for part in ("51 reports", "nan", "loss by report", "─x\n"):
         assert part in shown
     assert "It reported loss, lr" in user.refused(*command, "--plot", "los")
+
+
+def cross_validate(folds=1, die_at=None, stop_at=None, accumulate=1, given=("val", "loader"), **options):
+    for _ in range(folds):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(1, 4), nn.Dropout(0.3), nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        loaders = {
+            name: train.prepare_data_loader(DataLoader(torch.rand(10, 1), shuffle=True)) for name in ("val", "loader")
+        }
+        saver = train.Checkpointer(model=model, optimizer=optimizer, **{n: loaders[n] for n in given}, **options)
+        began = saver.steps
+        for epoch in saver.epochs(2):
+            for x in loaders["loader"]:
+                model(x).sum().backward()
+                if (saver.steps + 1) % accumulate == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if saver.steps_in_epoch == 2:
+                    train.report({"val_loss": len(list(loaders["val"]))})
+                saver.step()
+                if saver.steps == die_at:
+                    saver.wait()
+                    os._exit(9)
+            if epoch == stop_at:
+                break
+        print("took", saver.steps - began, "steps to", model[0].weight.flatten().tolist())
+
+
+def test_each_checkpointer_of_a_script_has_its_own_checkpoints(attempt):
+    assert attempt(lambda: cross_validate(folds=2)).count("took 20 steps") == 2
+
+
+@pytest.mark.parametrize(("accumulate", "every", "saved"), [(1, 4, 12), (4, 10, 12)])
+def test_a_validation_loader_or_gradients_left_over_an_epochs_end_spoil_no_resume(attempt, accumulate, every, saved):
+    clean = attempt(lambda: cross_validate(accumulate=accumulate, path="clean"))
+    attempt(lambda: cross_validate(die_at=15, accumulate=accumulate, every_steps=every), code=9)
+    resumed = attempt(lambda: cross_validate(accumulate=accumulate))
+    assert f"took {20 - saved} steps to{clean.partition('steps to')[2]}" in resumed
+
+
+def test_what_a_checkpointer_cannot_do_is_said(attempt):
+    assert "Did you mean val_loss?" in attempt(lambda: cross_validate(keep_best=1, metric="val_los", path="a"))
+    attempt(lambda: cross_validate(die_at=11, every_steps=10, given=()), code=9)
+    assert "was not given the loader" in attempt(lambda: cross_validate(given=()))
+    assert "call close()" in attempt(
+        lambda: (atexit._clear(), cross_validate(stop_at=0, path="b"), atexit._run_exitfuncs())
+    )
+
+
+@pytest.mark.slow
+def test_ranks_may_take_turns_to_report_checkpoints(user):
+    script = """
+        import os, torch
+        from phalanx import train
+
+        torch.distributed.init_process_group("gloo")
+        train.keep_checkpoints(keep_last=1)
+        for epoch, reporter in enumerate("0001"):
+            if os.environ["RANK"] == reporter:
+                os.mkdir(folder := f"out-{epoch}")
+                open(f"{folder}/epoch", "w").write(str(epoch))
+                train.report({}, train.Checkpoint.from_directory(folder))
+            torch.distributed.barrier()
+        print("newest", train.get_checkpoint().open("epoch").read().decode())
+    """
+    assert user.run("--nodes", 2, user.write("t.py", script)).printed(r"newest (\d)") == ["3", "3"]

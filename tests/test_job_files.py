@@ -1,6 +1,7 @@
 """Job files and flags as people write them, right and wrong."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -109,3 +110,15 @@ def test_a_command_that_only_quotes_runs_directly():
 def test_a_shell_is_left_out_only_where_it_would_fill_in_plain_variables(line, words):
     command = to_arguments(line)
     assert without_shell(command, {"A": "/a", "TWO": "a b", "RANK": "0"}, {"RANK"}) == (words or command)
+
+
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        ("false && true\necho done", 1),
+        ("for i in 1 2; do (exit 3) && true >/dev/null; done; echo", 3),
+        ("[ -e none ] && rm none\ngrep -q x /dev/null && false\ntrue && true # fine\necho 'a && b'", 0),
+    ],
+)
+def test_a_later_command_hides_no_failure_of_a_chain(script, code):
+    assert subprocess.run(to_arguments(script)).returncode == code

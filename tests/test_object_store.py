@@ -1,5 +1,6 @@
 """Checkpoints and datasets on a real S3 server (SeaweedFS), in a network with no route out."""
 
+import json
 import shutil
 import subprocess
 
@@ -13,6 +14,11 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS: see .ci/run"),
 ]
 
+KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key-id", "AWS_SECRET_ACCESS_KEY": "dummy-key-value"}
+ENDPOINT = "http://127.0.0.1:8333"
+FILES = "import s3fs; files = s3fs.S3FileSystem(key={!r}, secret={!r}, endpoint_url={!r})".format(
+    *KEYS.values(), ENDPOINT
+)
 # SeaweedFS puts sockets with fixed names in /tmp, so it gets its own.
 SERVE = """
 ip link set lo up; exec 3< "$(command -v weed)"; mount -t tmpfs tmp /tmp
@@ -23,16 +29,21 @@ exec /proc/self/fd/3 server -dir /tmp -ip 127.0.0.1 -master.peers none -master.t
 
 @pytest.fixture
 def on_s3(user):
-    """The user, moved into the server's network. The bucket `lab` exists."""
-    keys = {"AWS_ACCESS_KEY_ID": "lab", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
-    user.env |= {**keys, "AWS_ENDPOINT_URL": "http://127.0.0.1:8333", "AWS_EC2_METADATA_DISABLED": "true"}
+    """The user, moved into the server's network. Only their target has the keys. The bucket `lab` exists."""
+    user.env = {name: value for name, value in user.env.items() if not name.startswith("AWS_")}
+    user.env["AWS_EC2_METADATA_DISABLED"] = "true"
+    for name, value in KEYS.items():
+        user.set_secret(name, value)
+    access = [f"--env=AWS_ENDPOINT_URL={ENDPOINT}", *(f"--secret={name}" for name in KEYS)]
+    user.phalanx("target", "add", "cloud", "--backend", "local", "--storage", "s3://lab/area", *access)
+    user.on = ["--on", "cloud"]
     command = ["unshare", "--net", "--mount", "sh", "-ec", SERVE]
     with (user.folder / "s3.log").open("w") as log:
-        server = subprocess.Popen(command, env=user.env, stdout=log, stderr=log)
+        server = subprocess.Popen(command, env=user.env | KEYS, stdout=log, stderr=log)
     try:
         until(lambda: "S3 API Server" in (user.folder / "s3.log").read_text(), "the S3 server")
         user.enter = ["nsenter", f"--net=/proc/{server.pid}/ns/net"]
-        user.python("import s3fs; s3fs.S3FileSystem().mkdir('lab')")
+        user.python(f"{FILES}; files.mkdir('lab')")
         yield user
     finally:
         server.kill()
@@ -44,19 +55,20 @@ def test_a_run_resumes_bit_for_bit_from_checkpoints_on_s3(on_s3):
     clean, job = on_s3.run(*args), on_s3.run(*args, "--path", "s3://lab/saved", "--faults", "kill@12")
     assert job.printed(r"resuming at step (\d+) from s3://lab/saved/step-") == ["10"]
     torch.testing.assert_close(*(torch.load(each.work_dir / "weights.pt") for each in (job, clean)), rtol=0, atol=0)
-    kept = on_s3.python("import s3fs; print(*s3fs.S3FileSystem().glob('lab/saved/*.json'))").split()
+    kept = on_s3.python(f"{FILES}; print(*files.glob('lab/saved/*.json'))").split()
     assert [name.split("-")[1] for name in kept] == ["000000020", "000000021"]
     assert not list(job.folder.checkpoint_dir.glob("step-*"))
 
 
 def test_parquet_streams_from_s3_in_far_less_memory_than_it_takes(on_s3):
-    on_s3.python("""
-        import numpy, pyarrow, pyarrow.parquet, s3fs
-        with s3fs.S3FileSystem().open("lab/rows/all.parquet", "wb") as file:
+    on_s3.python(f"""
+        {FILES}
+        import numpy, pyarrow, pyarrow.parquet
+        with files.open("lab/rows/all.parquet", "wb") as file:
             writer = None
             for start in range(0, 128_000, 4000):
                 wide = pyarrow.FixedSizeListArray.from_arrays(numpy.zeros(4000 * 4096, "float32"), 4096)
-                table = pyarrow.table({"id": numpy.arange(start, start + 4000), "x": wide})
+                table = pyarrow.table(dict(id=numpy.arange(start, start + 4000), x=wide))
                 writer = writer or pyarrow.parquet.ParquetWriter(file, table.schema)
                 writer.write_table(table)
             writer.close()
@@ -76,3 +88,47 @@ def test_parquet_streams_from_s3_in_far_less_memory_than_it_takes(on_s3):
     job = on_s3.run("--nodes", 2, "--dataset", "rows=s3://lab/rows", on_s3.write("t.py", script))
     assert job.printed(r"read (.*) and") == ["64000 from 0 to 63999", "64000 from 64000 to 127999"]
     assert max(map(int, job.printed(r"grew (\d+)"))) < 250, "MiB, of the 1,000 that each rank read"
+
+
+def test_a_file_area_on_s3(on_s3):
+    def storage(*words):
+        return on_s3.phalanx("storage", *words, *on_s3.on).stdout
+
+    on_s3.write("set/a [1].txt", "a")
+    on_s3.write("set/deep/b.txt", "b")
+    storage("upload", "set", "/demo")
+    storage("mkdir", "/demo/empty")
+    assert [each["path"] for each in json.loads(storage("ls", "/demo", "--json"))] == [
+        f"/demo/{name}" for name in ("a [1].txt", "deep", "empty")
+    ]
+    assert "2 files" in storage("download", "/demo", "back")
+    assert (on_s3.project / "back/a [1].txt").read_text() + (on_s3.project / "back/deep/b.txt").read_text() == "ab"
+    assert "cannot be mounted" in on_s3.refused("run", *on_s3.on, "--mount", "/demo:/mnt", "--", "true")
+    storage("rm", "-r", "/demo")
+    assert "There is no /demo/deep/b.txt" in on_s3.refused("storage", "download", "/demo/deep/b.txt", *on_s3.on)
+    on_s3.set_secret("AWS_SECRET_ACCESS_KEY", "another")
+    assert "Could not use s3://lab/area" in on_s3.refused("storage", "ls", *on_s3.on)
+
+
+def test_a_trainer_keeps_checkpoints_on_the_file_system_that_it_is_given_and_no_key_in_the_run(on_s3):
+    on_s3.env |= {"KEY": KEYS["AWS_ACCESS_KEY_ID"], "VALUE": KEYS["AWS_SECRET_ACCESS_KEY"]}
+    said = on_s3.driver(f"""
+        import os, tempfile, pyarrow.fs
+
+        def loop():
+            before = px.train.get_checkpoint()
+            with tempfile.TemporaryDirectory() as folder:
+                open(folder + "/n", "w").write((before.open("n").read().decode() if before else "") + "x")
+                px.train.report({{"n": 1}}, px.Checkpoint.from_directory(folder))
+
+        files = pyarrow.fs.S3FileSystem(
+            access_key=os.environ["KEY"], secret_key=os.environ["VALUE"], endpoint_override="{ENDPOINT}", region="here"
+        )
+        for _ in range(2):
+            config = px.RunConfig(name="twice", storage_path="lab/kept", storage_filesystem=files)
+            result = px.TorchTrainer(loop, run_config=config).fit()
+        with result.checkpoint.as_directory() as folder:
+            print(result.path, open(folder + "/n").read())
+    """)
+    assert said.splitlines()[-1] == "s3://lab/kept/twice xx"
+    assert not any(b"dummy-key" in file.read_bytes() for file in on_s3.run_root.rglob("*") if file.is_file())

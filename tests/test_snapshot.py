@@ -101,3 +101,12 @@ def test_resume_keeps_the_code_and_outputs_unless_told_to_update(user):
     status = job.status()
     assert (status["state"], status["attempts"]) == ("succeeded", 3)
     assert "nothing to resume" in user.refused("resume", job.id)
+
+
+def test_new_code_may_turn_a_folder_into_a_link(user):
+    user.write("conf/a", "old")
+    job = user.run(user.write("t.py", "assert open('conf/a').read() == 'new'"), code=1)
+    (user.project / "conf").rename(user.project / "conf2")
+    (user.project / "conf").symlink_to("conf2")
+    user.write("conf2/a", "new")
+    user.phalanx("resume", job.id, "--update-code")

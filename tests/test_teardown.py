@@ -124,3 +124,14 @@ def test_a_helper_left_in_the_background_is_only_warned_about(user):
     user.write("board.py", "import time; open('go', 'w'); time.sleep(600)")
     job = user.run("--", "sh", "-c", f"python board.py & python {user.copy('gated.py')}")
     assert "still running in its background" in job.stderr
+
+
+def test_a_python_whose_path_is_replaced_is_still_watched_or_else_said_not_to_be(user):
+    user.write("t.py", "import os, signal; signal.signal(15, lambda *_: exit(0)); signal.raise_signal(15)")
+    line = user.write("job.yaml", "command: A=1 PYTHONPATH=src python t.py\nmax_preemptions: 0")
+    assert user.run(line, code=143).status()["cause"]["kind"] == "preempted"
+    user.write("t.sh", f"export PYTHONPATH=src; python {user.copy('gated.py')} $1")
+    assert "Remove the `&`" in user.run("--", "bash", "-c", "bash t.sh &", code=1).stderr
+    job = user.start("--", "bash", "t.sh")
+    assert "cannot be watched" in job.await_event("warning")["text"]
+    job.cancel()

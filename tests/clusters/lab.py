@@ -45,11 +45,12 @@ class LabUser(User):
         del self.env["CUDA_VISIBLE_DEVICES"]
         self.cluster_folder = Path(tempfile.mkdtemp(dir=CLUSTER_HOME, prefix="scratch "))
         self.run_root = self.cluster_folder / "runs"
+        self.storage = self.cluster_folder / "storage"
         self.on = ["--on", "lab"]
         self.add_target("lab", *(["--environment", sys.prefix] if over_ssh else []))
 
     def add_target(self, name, *options):
-        place = ["--run-root", self.run_root, *(["--host", self.host] if self.host else [])]
+        place = ["--run-root", self.run_root, "--storage", self.storage, *(["--host", self.host] if self.host else [])]
         mark = f"STARTED_BY_TEST={self.folder}"
         self.phalanx("target", "add", name, "--force", "--backend", "slurm", *place, "--env", mark, *options)
 

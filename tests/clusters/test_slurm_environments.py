@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from clusters.lab import CLUSTER_HOME, on_login, show
 from harness import ROOT
+from images import make_tree
 
 MAMBA = CLUSTER_HOME / "mamba"
 
@@ -82,3 +83,23 @@ def test_a_conda_file_is_built(client):
     script = client.write("t.py", "import os, sys; print(sys.prefix == os.environ['CONDA_PREFIX'], sys.prefix)")
     job = client.run("--requirements", "environment.yml", *offline, script)
     assert f"True {client.run_root}/.environments/" in job.stdout
+
+
+def test_an_image_runs_under_the_sites_apptainer(client):
+    image = make_tree(client.cluster_folder / "image")
+    script = """
+        import os, signal, sys
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+        print(open("/etc/image-name").read(), os.listdir("/mnt"), os.access("/mnt", os.W_OK), os.environ["TOKEN"])
+        import gated
+    """
+    client.phalanx("storage", "upload", client.copy("gated.py"), "/demo/", *client.on)
+    client.set_secret("TOKEN", "dummy-token")
+    options = ["--image", image, "--mount", "/demo:/mnt:ro", "--secret", "TOKEN", client.write("t.py", script)]
+    assert "needs pyxis or apptainer" in client.refused("run", *client.on, *options)
+    job = client.start("--nodes", 2, "--modules", "apptainer", "--max-preemptions", 0, *options)
+    job.await_output("is up", 2)
+    assert job.printed(r"\| (tiny.*)") == ["tiny ['gated.py'] False ***"] * 2
+    assert client.phalanx("shell", job.id, "--node", 1, "--", "cat", "/etc/image-name").stdout == "tiny"
+    on_login("scontrol", "requeue", job.status()["job_id"])
+    assert (job.wait(code=143)["cause"]["kind"], job.printed("saved")) == ("preempted", ["saved"] * 2)

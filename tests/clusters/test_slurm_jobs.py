@@ -263,3 +263,28 @@ def test_an_unprivileged_user_needs_no_phalanx_on_the_cluster(client):
     job = Job(client, json.loads(done.stdout)["id"])
     assert job.printed(r"\| (\d+)") == ["4242"] * 2
     assert os.stat(job.folder.token_file).st_mode & 0o077 == 0
+
+
+def test_a_slurm_executor_needs_no_saved_target_and_slurm_keeps_the_order(client):
+    where = f"job_dir={str(client.run_root)!r}"
+    tunnel = f"px.SSHTunnel(host='login', user='root', {where})" if client.over_ssh else f"px.LocalTunnel({where})"
+    client.driver(f"""
+        slurm = px.SlurmExecutor(tunnel={tunnel}, nodes=2, gres="gpu:2", cpus_per_task=3, time="7:00", comment="a b")
+        with px.Experiment("two", slurm) as exp:
+            exp.add("true", dependencies=exp.add("true", slurm.clone(), "first"))
+            slurm.additional_parameters = {{"hold": True}}
+            exp.add("true", name="third", dependencies=exp.add("true", name="held"))
+            exp.run(detach=True)
+    """)
+    jobs = {run["name"]: run["job_id"] for run in json.loads(client.phalanx("ls", "--json").stdout)}
+    asked = on_login("squeue", "-h", "-j", jobs["third"], "-o", "%E|%k|%D|%C|%l|%b")
+    assert asked == f"afterok:{jobs['held']}(unfulfilled)|a b|2|12|7:00|gres:gpu:2\n"
+    client.phalanx("experiment", "cancel", "two")
+
+
+def test_an_array_that_went_as_it_is_succeeds_only_if_accounts_vouch_for_all_of_it(client):
+    script = client.write("a.sbatch", "#!/bin/bash\n#SBATCH --array=1-2\n#SBATCH -o /dev/null\ntrue\n")
+    job = client.start("--as-is", script)
+    until(lambda: not client.slurm_jobs("PD,R,CG"), "the array to end")
+    expected = "succeeded" if has_accounting() else "unknown"
+    until(lambda: job.status()["state"] == expected, f"it to be {expected}", timeout=30)

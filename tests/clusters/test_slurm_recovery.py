@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from clusters.lab import lab, on_login, show
-from harness import JOBS, until
+from harness import JOBS, Job, until
 
 TRAINING = ("resumable.py", "--workers", "2")
 
@@ -104,6 +104,23 @@ def test_time_is_final_even_for_a_job_that_saves(client):
     client.copy("gated.py")
     job = client.run("--time", "1m", client.write("t.py", "open('last.ckpt', 'w'); import gated"), code=124)
     assert (job.status()["cause"]["kind"], show(job.status()["job_id"])["Restarts"]) == ("time_limit", "0")
+
+
+@pytest.mark.alone
+def test_a_task_that_moves_to_a_new_job_keeps_those_that_follow_it(client):
+    with partition("PreemptMode=CANCEL", "GraceTime=0"):
+        client.copy("gated.py")
+        first = client.driver("""
+            exp = px.Experiment("chain", here())
+            exp.add("echo second", dependencies=[exp.add("gated.py")])
+            exp.run(detach=True)
+            print(exp.task("gated").id)
+        """)
+        (job := Job(client, first.strip())).await_output("is up")
+        preempt(job)
+        job.await_output("is up", attempt=2)
+    job.release()
+    client.phalanx("experiment", "wait")
 
 
 @pytest.mark.alone

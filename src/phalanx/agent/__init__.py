@@ -1,5 +1,8 @@
 """The program that runs on every node. It travels with the job: standard library and `record` only."""
 
+import signal
+
+LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 EXIT_REPLACE_ME = 75
 """An agent's exit code when its node is going away and the run should go on elsewhere."""
 

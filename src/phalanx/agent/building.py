@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from phalanx.agent import command, workdir
+from phalanx.agent import command, secrets, workdir
 from phalanx.record.folder import Launch
 
 _INCLUDE = re.compile(r"^[ \t-]*?(?:-r|-c|--requirement|--constraint)[ =]*(?!\w+://)([^\s#]+)", re.MULTILINE)
@@ -46,6 +46,7 @@ def main(launch: Launch) -> int:
     job = launch.job()
     assert job.requirements
     workdir.unpack(launch, job)
+    os.environ.update(secrets.load(launch).env)  # A private package index may need them.
     file = launch.run.work_dir / job.requirements
     try:
         print(_build_once(file, launch.run.path.parent / ".environments"))

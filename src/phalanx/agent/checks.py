@@ -99,6 +99,11 @@ def can_read_datasets(context: Context, python: Json) -> None:
             raise context.fault(Kind.CHECK_FAILED, f"the job's Python cannot read the dataset {name}; {advice}")
 
 
+def can_load_function(context: Context, python: Json) -> None:
+    if context.job.call and (problem := command.version_problem(context.job.call, python.get("python", ""))):
+        raise context.fault(Kind.CHECK_FAILED, problem)
+
+
 async def list_gpus(context: Context, env: Env) -> str | None:
     output = context.scratch / f"gpus-{os.urandom(4).hex()}"
     try:

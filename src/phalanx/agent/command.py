@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _INTERPRETER = re.compile(r"python[\d.]*")
 _SWITCHES = re.compile(r"-[bBOqsu]+|-[WX].+")
@@ -58,6 +58,24 @@ def without_shell(command: list[str], env: Mapping[str, str], per_rank: Collecti
     is_simple = re.fullmatch(r"""(?:[\w@%+=:,./ -]|'[^']*'|"[^"$`\\]*")+""", line)
     words = shlex.split(line) if is_simple else []
     return words if words and "=" not in words[0] and parse_python(words) else command
+
+
+def keeping_runtime(command: list[str], runtime_dir: str) -> list[str]:
+    """A shell line's `PYTHONPATH=src` would replace the entry through which ranks are watched."""
+    if command[:-1] != IN_SHELL:
+        return command
+    ours = f"PYTHONPATH={shlex.quote(runtime_dir)}:"
+    return [*IN_SHELL, re.sub(r"""('[^']*'|"[^"]*")|(?<![^\s;&|(])PYTHONPATH=""", lambda m: m[1] or ours, command[-1])]
+
+
+def version_problem(call: Mapping[str, Any], theirs: str) -> str | None:
+    """Pickled code loads only under the minor version that wrote it, and may crash any other."""
+    if not theirs or theirs.split(".")[:2] == call["python"].split("."):
+        return None
+    return (
+        f"the function was pickled by Python {call['python']}, and the job's is {theirs}. "
+        "Use the same minor version on both sides, or submit a Script"
+    )
 
 
 def default_python(env: Mapping[str, str]) -> str:

@@ -1,9 +1,10 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from phalanx.agent.children import Children
 from phalanx.agent.environment import Placement
 from phalanx.agent.output import Output
+from phalanx.agent.secrets import Mask
 from phalanx.record.folder import Attempt, Launch
 from phalanx.record.job import Job
 from phalanx.record.outcome import Cause, Kind
@@ -21,6 +22,8 @@ class Context:
     scratch: Path
     """A private folder on this node, for pipes and sockets."""
     children: Children
+    secrets: dict[str, str] = field(repr=False)
+    mask: Mask
 
     @property
     def node(self) -> int:
@@ -35,7 +38,7 @@ class Context:
         return self.scratch / "agent"
 
     def output(self, attempt: Attempt, source: str, index: int) -> Output:
-        return Output(self.scratch / f"{attempt.number}-{source}-{index}", attempt.log_file(source, index))
+        return Output(self.scratch / f"{attempt.number}-{source}-{index}", attempt.log_file(source, index), self.mask)
 
     def fault(self, kind: Kind, what: str, exit_code: int = 1, detail: str = "") -> "NodeFault":
         message = f"node {self.node} ({self.host}): {what}"

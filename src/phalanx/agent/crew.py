@@ -1,6 +1,7 @@
 """One node's processes in one attempt: starting them, reporting how they end, and stopping them."""
 
 import asyncio
+import contextlib
 import signal
 import time
 from collections.abc import Callable
@@ -61,6 +62,7 @@ class Crew:
         self._oom_kills = resources.oom_kills()
         self._kill_at: float | None = None
         self._killed = False
+        self._unwatched: set[int] = set()
         self._warned_of_launcher = False
 
     async def start(self, attempt_env: Env, restarts: int, store_hosted: bool) -> None:
@@ -112,6 +114,13 @@ class Crew:
         counts = [probe.counts for slot in self._slots.values() for probe in slot.probes]
         steps = sum(count.get("collectives", 0) + count.get("reports", 0) for count in counts)
         return steps, sum(output.bytes_read for output in self._outputs)
+
+    def look_for_unwatched(self) -> None:
+        """A Python that is seen twice running and has not spoken has lost the hook that PYTHONPATH gives it."""
+        silent = [slot.child.pid for slot in self._running() if slot.child and not slot.probes]
+        before, self._unwatched = self._unwatched, {pid for each in silent for pid in processes.pythons_in_group(each)}
+        if before & self._unwatched:
+            self._tell("unwatched")
 
     def flush_logs(self) -> str | None:
         for output in self._outputs:
@@ -245,6 +254,8 @@ class Crew:
                 # Beside a trainer that ran to its end, it is only a helper such as TensorBoard.
                 is_the_job = len(left) == len(slot.probes) or any(probe.formed_group for probe in left)
                 self._tell("abandoned", rank=slot.rank, is_the_job=is_the_job)
+            elif not slot.probes and processes.pythons_in_group(slot.child.pid):
+                self._tell("abandoned", rank=slot.rank, is_the_job=True)
 
     @staticmethod
     def _ask_to_stop(slot: Slot) -> None:
@@ -272,10 +283,17 @@ class Crew:
         if survivors:
             self._tell("notice", text=f"processes {survivors} outlived SIGKILL; they are stuck in the kernel")
 
+    def _mask_error_files(self) -> None:
+        context = self._context
+        for file in map(self._attempt.error_file, context.job.ranks_on(context.node)) if context.mask else []:
+            with contextlib.suppress(OSError):
+                file.write_bytes(context.mask.hide(file.read_bytes()))
+
     def _close(self) -> Json:
         self._probes.read_all()
         for output in self._outputs:
             output.close()
+        self._mask_error_files()
         probes = [probe for slot in self._slots.values() for probe in slot.probes]
         for probe in probes:
             (self._context.scratch / f"stack-{probe.pid}").unlink(missing_ok=True)

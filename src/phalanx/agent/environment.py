@@ -61,11 +61,13 @@ class Placement:
 def for_node(inherited: Mapping[str, str], launch: Launch, job: Job, placement: Placement, cores: int) -> Env:
     """The environment of the set-up command, on which all others build."""
     env = {**inherited, **job.env}
+    if job.storage:
+        env.setdefault("PHALANX_STORAGE", job.storage)
     if job.cpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
     ranks_on_host = job.procs_per_node * placement.nodes_on_host
     share = max(1, min(cores // ranks_on_host, job.cpus_per_proc or cores))
-    env = slurm_variables.for_node(env, job, placement.node, str(launch.run.work_dir), share)
+    env = slurm_variables.for_node(env, job, placement.node, launch.run, share)
     env.setdefault("OMP_NUM_THREADS", str(share))
     env.setdefault("PYTHONUNBUFFERED", "1")
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")

@@ -53,6 +53,7 @@ class Leader:
         self._leaving = False
         self._abandoned_because: str | None = None
         self._allocation = context.placement.allocation
+        self._save_folders: list[str] = []
         self._deadline: float | None = None
 
     def leave(self, what: str, for_good: bool) -> None:
@@ -132,7 +133,7 @@ class Leader:
         self._remove_markers()
         outcome = supervisor.outcome(time.time())
         if judged := self._judged_by_saves(attempt, outcome.cause, bool(earlier)):
-            outcome = replace(outcome, reached={**outcome.reached, "saved": saved.since(self._job, judged)})
+            outcome = replace(outcome, reached={**outcome.reached, "saved": saved.since(judged, self._save_folders)})
         if not self._launch.create_even_if_full(attempt.outcome_file, outcome.to_json()):
             raise Deposed
         return outcome
@@ -244,6 +245,7 @@ class Leader:
             while True:
                 message = await peer.wire.receive()
                 peer.last_heard = self._clock
+                self._save_folders = message.get("save_folders", self._save_folders)
                 peer.leaving |= message["type"] == "preempted" and "for_good" in message
                 self._leaving |= peer.leaving and self._allocation is not None
                 if self._supervisor and self._attempt and message["attempt"] == self._attempt.number:

@@ -9,11 +9,14 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from phalanx.agent import EXIT_REPLACE_ME, short_temp_dir
+from phalanx.agent import EXIT_REPLACE_ME, LEAVING_SIGNALS, secrets, short_temp_dir
 from phalanx.agent.children import Children
 from phalanx.agent.context import Context, NodeFault
+from phalanx.agent.enclosure import porter
+from phalanx.agent.enclosure.commands import PYXIS
 from phalanx.agent.environment import Placement
 from phalanx.agent.leader import Deposed, Leader
 from phalanx.agent.node import BEAT_INTERVAL, Node
@@ -21,6 +24,8 @@ from phalanx.agent.slurm import variables as slurm_variables
 from phalanx.record.files import create_json, read_json, write_json
 from phalanx.record.folder import Launch
 from phalanx.record.outcome import Cause, Kind, Outcome, State
+
+_KEEPER_ENDED = "the process that kept this run on this machine was ended"
 
 
 def main(launch_dir: Path) -> int:
@@ -32,24 +37,42 @@ def main(launch_dir: Path) -> int:
     parser.add_argument("--loopback", action="store_true", help="all nodes are on this host")
     parser.add_argument("--scratch", help="where to make the agent's temporary folder")
     parser.add_argument("--lifeline", type=int, help="a pipe to the backend: beats go out, and its end ends the run")
+    parser.add_argument("--enclosed", metavar="SCRATCH", help="a porter has started this agent in its enclosure")
     args = parser.parse_args()
     launch = Launch.at(launch_dir)
     placement, host = Placement(args.node, args.nodes_on_host, args.loopback), socket.gethostname()
     if args.slurm:
         placement = Placement(int(os.environ["SLURM_NODEID"]), allocation=slurm_variables.allocation(os.environ))
         host = os.environ.get("SLURMD_NODENAME", host)
-        if not _take_seat(launch, placement, host):
-            return 1
+    if args.enclosed:
+        return _serve(launch, placement, host, Path(args.enclosed), None)
+    if (args.slurm and not _take_seat(launch, placement, host)) or not _has_secrets(launch, placement, host):
+        return 1
     with tempfile.TemporaryDirectory(prefix="phalanx-", dir=args.scratch or short_temp_dir()) as scratch:
-        try:
-            asyncio.run(_run(launch, placement, host, Path(scratch), args.lifeline))
-        except NodeFault as fault:
-            print(f"phalanx: {fault}", file=sys.stderr)
-            return 1
-        except Deposed:
-            print("phalanx: another agent has taken over as node 0", file=sys.stderr)
-            return 1
+        if launch.job().enclosure not in (None, PYXIS):
+            who = f"node {placement.node} ({host})"
+            return porter.run(launch, sys.argv[1:], Path(scratch), args.lifeline, who)
+        return _serve(launch, placement, host, Path(scratch), args.lifeline)
+
+
+def _serve(launch: Launch, placement: Placement, host: str, scratch: Path, lifeline: int | None) -> int:
+    try:
+        asyncio.run(_run(launch, placement, host, scratch, lifeline))
+    except NodeFault as fault:
+        print(f"phalanx: {fault}", file=sys.stderr)
+        return 1
+    except Deposed:
+        print("phalanx: another agent has taken over as node 0", file=sys.stderr)
+        return 1
     return 0 if launch.result() else EXIT_REPLACE_ME
+
+
+def _has_secrets(launch: Launch, placement: Placement, host: str) -> bool:
+    if secrets.load(launch).env.keys() >= launch.job().secrets.keys():
+        return True
+    message = f"node {placement.node} ({host}) cannot read the job's secrets in {launch.secrets_file}"
+    launch.conclude(Outcome(State.FAILED, time.time(), Cause(Kind.CHECK_FAILED, message, node=placement.node)))
+    return False
 
 
 def _take_seat(launch: Launch, placement: Placement, host: str) -> bool:
@@ -64,8 +87,9 @@ def _take_seat(launch: Launch, placement: Placement, host: str) -> bool:
 
 
 async def _run(launch: Launch, placement: Placement, host: str, scratch: Path, lifeline: int | None) -> None:
-    token = launch.run.token_file.read_text()
-    context = Context(launch, launch.job(), placement, host, token, scratch, Children())
+    token, hidden = launch.run.token_file.read_text(), secrets.load(launch).env
+    mask = secrets.Mask(hidden.values())
+    context = Context(launch, launch.job(), placement, host, token, scratch, Children(), hidden, mask)
     node = Node(context)
     leader = Leader(context) if placement.node == 0 else None
     with contextlib.suppress(OSError):
@@ -81,20 +105,42 @@ async def _run(launch: Launch, placement: Placement, host: str, scratch: Path, l
         node.dismissed = True
 
     loop = asyncio.get_running_loop()
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+    for number in LEAVING_SIGNALS:
         loop.add_signal_handler(number, leave, f"its agent received {number.name}")
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
-    async def hold_lifeline(fd: int) -> None:
-        os.set_blocking(fd, False)
-        with contextlib.suppress(ConnectionError):
-            while True:
-                with contextlib.suppress(BlockingIOError):
-                    os.write(fd, b".")
-                await asyncio.sleep(BEAT_INTERVAL)
-        leave("the process that kept this run on this machine was ended", for_good=True)
-
-    holding = asyncio.create_task(hold_lifeline(lifeline)) if lifeline else None
+    has_porter = (scratch / porter.SOCKET).exists()
+    holding = asyncio.create_task(_heed_porter(scratch, leave) if has_porter else _hold_lifeline(lifeline, leave))
     await asyncio.gather(node.run(), *([lead(leader)] if leader else []))
-    if holding:
-        holding.cancel()
+    holding.cancel()
+
+
+async def _hold_lifeline(fd: int | None, leave: Callable[[str, bool], None]) -> None:
+    if fd is not None:
+        await _beat(fd)
+        leave(_KEEPER_ENDED, True)
+
+
+async def _heed_porter(scratch: Path, leave: Callable[[str, bool], None]) -> None:
+    connection, loop = socket.socket(socket.AF_UNIX), asyncio.get_running_loop()
+    with connection, contextlib.suppress(ConnectionError):
+        connection.connect(str(scratch / porter.SOCKET))
+        connection.setblocking(False)
+        beating = asyncio.create_task(_beat(connection.fileno()))
+        try:
+            while word := await loop.sock_recv(connection, 1):
+                for_good = word[0] == porter.FOR_GOOD
+                leave(_KEEPER_ENDED if for_good else f"its agent received {signal.Signals(word[0]).name}", for_good)
+        finally:
+            beating.cancel()
+    leave("the process outside its enclosure was ended", False)
+
+
+async def _beat(fd: int) -> None:
+    """Until nobody listens."""
+    os.set_blocking(fd, False)
+    with contextlib.suppress(ConnectionError):
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                os.write(fd, b".")
+            await asyncio.sleep(BEAT_INTERVAL)

@@ -10,7 +10,7 @@ from collections.abc import Coroutine
 from dataclasses import asdict
 from typing import Any
 
-from phalanx.agent import checks, environment, network, processes, rendezvous, resources
+from phalanx.agent import checks, environment, network, processes, rendezvous, resources, saved
 from phalanx.agent.children import Child
 from phalanx.agent.context import Context, NodeFault
 from phalanx.agent.crew import Crew
@@ -29,7 +29,7 @@ class Node:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._ready = Readiness(context)
-        self._probes = Probes(context.socket_path, self._heard)
+        self._probes = Probes(context.socket_path, self._heard, context.mask)
         self._wire: Wire | None = None
         self._attempt: Attempt | None = None
         self._attempt_env: environment.Env = {}
@@ -110,7 +110,8 @@ class Node:
         assert self._attempt
         await checks.storage_is_shared(self._context, markers)
         await self._ready.set_up(self._attempt)
-        self._tell("set_up")
+        public = {name: value for name, value in self._ready.env.items() if name not in self._context.secrets}
+        self._tell("set_up", save_folders=saved.folders_named(self._context.job, public))
 
     async def _warm_up(self, own_address: str) -> None:
         assert self._attempt
@@ -181,6 +182,8 @@ class Node:
         while True:
             await asyncio.sleep(interval)
             interval = min(longest, interval * 2)
+            if self._crew and interval > _USAGE_INTERVALS[0] * 2:
+                self._crew.look_for_unwatched()
             cpu, memory = await asyncio.to_thread(resources.tree_usage)
             now, env = time.monotonic(), self._ready.env
             sample = {

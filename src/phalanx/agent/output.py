@@ -8,6 +8,7 @@ from collections import deque
 from pathlib import Path
 
 from phalanx.agent.lines import LineSplitter
+from phalanx.agent.secrets import Mask
 from phalanx.record.logline import LogLine, stamp
 
 _BACKLOG_LIMIT = 1024 * 1024
@@ -62,8 +63,10 @@ class LogFile:
 class Output:
     """A named pipe that processes write to. Being named, it reaches forked ranks and torchrun's workers."""
 
-    def __init__(self, pipe: Path, log: Path) -> None:
+    def __init__(self, pipe: Path, log: Path, mask: Mask) -> None:
         self.pipe = pipe
+        self._mask = mask
+        self._held = b""
         self.log = LogFile(log)
         self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self.bytes_read = 0
@@ -95,7 +98,7 @@ class Output:
         self._loop.remove_reader(self._read_end)
         if self._bar_timer:
             self._bar_timer.cancel()
-        self._write(self._splitter.close())
+        self._write([*self._splitter.feed(self._mask.hide(self._held)), *self._splitter.close()])
         self.log.close()
         os.close(self._read_end)
         os.close(self.write_end)
@@ -106,7 +109,8 @@ class Output:
         with contextlib.suppress(BlockingIOError):
             data = os.read(self._read_end, 65536)
         self.bytes_read += len(data)
-        self._write(self._splitter.feed(data))
+        shown, self._held = self._mask.split(self._held + data)
+        self._write(self._splitter.feed(shown))
         if self._bar_timer is None and self._splitter.unfinished != self._bar_written:
             self._bar_timer = self._loop.call_later(self._bar_interval, self._write_bar)
         return bool(data)

@@ -15,6 +15,7 @@ from phalanx.agent import processes
 from phalanx.agent.channel import Channel
 from phalanx.agent.children import finishes
 from phalanx.agent.inside.probe import STACK_SIGNAL, stack_file
+from phalanx.agent.secrets import Mask
 from phalanx.record.files import Json
 
 _ANSWER_TIMEOUT = 1.5
@@ -42,7 +43,8 @@ class Probe:
 class Probes:
     """The node's private socket. Messages are read on demand too, so that none trails its rank's exit."""
 
-    def __init__(self, path: Path, on_message: Callable[[Probe, Json], None]) -> None:
+    def __init__(self, path: Path, on_message: Callable[[Probe, Json], None], mask: Mask) -> None:
+        self._mask = mask
         self._path = path
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
@@ -102,9 +104,10 @@ class Probes:
             elif message["type"] == "exiting":
                 probe.exiting = True
             elif message["type"] == "raised":
-                probe.exception = message["exception"]
+                probe.exception = self._mask.hide_in(message["exception"])
             elif message["type"] == "stack" and probe.answer and not probe.answer.done():
-                probe.answer.set_result({"frames": message["frames"], "exception": message["exception"]})
+                exception = self._mask.hide_in(message["exception"])
+                probe.answer.set_result({"frames": message["frames"], "exception": exception})
             self._on_message(probe, message)
         if not probe.channel.open and probe in self._connected:
             probe.closed_at = time.monotonic()

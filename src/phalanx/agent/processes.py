@@ -46,6 +46,16 @@ def look_up(pid: int) -> Process | None:
     return Process(pid, int(stat[1]), stat[0], stat[19], cpu, int(stat[21]) * os.sysconf("SC_PAGE_SIZE"))
 
 
+def pythons_in_group(leader: int) -> list[int]:
+    """Those of this process's descendants. Linux only."""
+    found = []
+    for process in descendants(os.getpid()):
+        with contextlib.suppress(OSError), open(f"/proc/{process.pid}/comm", "rb") as name:
+            if name.read().startswith(b"python") and os.getpgid(process.pid) == leader:
+                found.append(process.pid)
+    return found
+
+
 def is_alive(pid: int, birth: str) -> bool:
     process = look_up(pid)
     return process is not None and process.birth == birth

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx.agent.command import PythonCommand
+from phalanx.record.files import Json
 
 _IMPORTS_TORCH = re.compile(
     r"torch\w*|lightning(_fabric)?|pytorch_\w+|transformers|accelerate|deepspeed|timm|diffusers|peft|trl"
@@ -52,6 +53,14 @@ def read(command: PythonCommand, work_dir: Path) -> Reading:
     return reader.reading
 
 
+def read_call(call: Json, work_dir: Path) -> Reading:
+    """Unpickling a function imports what it refers to, as a script's first lines would."""
+    reader = _Reader([*(work_dir / each for each in call["path"]), work_dir], work_dir)
+    imports: list[ast.stmt] = [ast.Import([ast.alias(name)]) for name in call["imports"]]
+    reader.read_statements(imports, work_dir / "the function", surely_runs=True)
+    return reader.reading
+
+
 def import_root(command: PythonCommand, work_dir: Path) -> Path:
     """The folder that Python puts first on the module path."""
     return work_dir if command.is_module else (work_dir / command.target).resolve().parent
@@ -73,14 +82,16 @@ class _Reader:
         if path in self._seen or (len(self._seen) > _MOST_FILES and not self._in_prologue):
             return
         self._seen.add(path)
-        shown = path.relative_to(self._work_dir) if path.is_relative_to(self._work_dir) else path
         try:
             module = ast.parse(path.read_bytes())
         except (OSError, SyntaxError, ValueError, RecursionError):
-            self.object(f"{shown} could not be read as Python")
-            return
+            self.object(f"{self._shown(path)} could not be read as Python")
+        else:
+            self.read_statements(module.body, path, surely_runs)
+
+    def read_statements(self, statements: list[ast.stmt], path: Path, surely_runs: bool) -> None:
         names: dict[str, str] = {}
-        for statement in module.body:
+        for statement in statements:
             nodes = list(ast.walk(statement))
             for node in nodes:
                 if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -89,7 +100,10 @@ class _Reader:
                     self.reading.sets_compiler |= bool(_COMPILER_SETTING.match(node.value))
             if self._in_prologue:
                 for line, name in self._hazards(nodes, names):
-                    self.object(f"{shown}:{line} uses {name} before `import torch`")
+                    self.object(f"{self._shown(path)}:{line} uses {name} before `import torch`")
+
+    def _shown(self, path: Path) -> Path:
+        return path.relative_to(self._work_dir) if path.is_relative_to(self._work_dir) else path
 
     def _follow(self, node: ast.Import | ast.ImportFrom, path: Path, names: dict[str, str], surely_runs: bool) -> None:
         level = getattr(node, "level", 0)

@@ -20,8 +20,9 @@ _STORE_TAKES_A_SOCKET_SINCE = (2, 1)
 class Readiness:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.env: Env = environment.for_node(
-            os.environ, context.launch, context.job, context.placement, resources.usable_cores()
+        self.env: Env = (
+            environment.for_node(os.environ, context.launch, context.job, context.placement, resources.usable_cores())
+            | context.secrets
         )
         self.command: list[str] = []
         self.python: Json = {}
@@ -90,11 +91,13 @@ class Readiness:
         await checks.node_is_fit(context, self.env)
         self.env = environment.for_command(self.env, context.launch, context.job, context.node, interface)
         words = command.without_shell(context.job.command, self.env, environment.UNKNOWN_BEFORE_FORK)
+        words = command.keeping_runtime(words, str(context.launch.runtime_dir))
         self.command = command.with_default_python(words, self.env)
         parsed = command.parse_python(self.command)
         interpreter = parsed.interpreter if parsed else [command.default_python(self.env)]
         self.python = await checks.ask_python(context, interpreter, self.env)
         checks.can_read_datasets(context, self.python)
+        checks.can_load_function(context, self.python)
 
     def _output(self, attempt: Attempt, source: str) -> Output:
         self.outputs.append(self._context.output(attempt, source, self._context.node))

@@ -8,14 +8,18 @@ from phalanx.record.folder import Launch
 launch_dir = Path(__file__).resolve().parent.parent
 role, *arguments = sys.argv[1:] or [""]
 
-if role == "shell":
+if role in ("shell", "enclosed-shell"):
     from phalanx.agent import shell
 
-    sys.exit(shell.main(launch_dir, int(arguments[0]), arguments[1:]))
+    sys.exit(shell.main(launch_dir, int(arguments[0]), arguments[1:], is_enclosed=role != "shell"))
 elif role == "steward":
     from phalanx.agent.slurm.steward import Steward
 
     sys.exit(Steward(Launch.at(launch_dir)).run(arguments))
+elif role == "fetch-image":
+    from phalanx.agent.enclosure import images
+
+    sys.exit(images.main(Launch.at(launch_dir)))
 elif role == "build-environment":
     from phalanx.agent import building
 

@@ -2,18 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from string import Template
 
 from phalanx.record.files import read_json_lines
 from phalanx.record.folder import Attempt
 from phalanx.record.job import Job
 
-_SAVED_WORK = re.compile(r"ckpt|checkpoint|snapshot|state|\.(pth?|safetensors)$", re.IGNORECASE)
+_SAVED_WORK = re.compile(
+    r"ckpt|checkpoint|snapshot|state|\.(pth?|safetensors|bin|pkl|pickle|npz|h5|msgpack)$", re.IGNORECASE
+)
 _MOST_FILES = 20_000
 
 
-def since(job: Job, attempts: list[Attempt]) -> bool:
+def since(attempts: list[Attempt], elsewhere: list[str]) -> bool:
     """Since the first of `attempts` began: by phalanx.train's word, or by files that look like checkpoints."""
     events = (event for attempt in attempts for event in read_json_lines(attempt.training_file(0)))
     if any(event.get("event") == "saved" for event in events):
@@ -21,16 +24,17 @@ def since(job: Job, attempts: list[Attempt]) -> bool:
     run = attempts[0].run
     began = attempts[0].claim_file.stat().st_mtime  # The file system's clock, not this node's.
     return _written([run.checkpoint_dir, run.work_dir], began, in_doubt=True) or any(
-        _written([folder], began, in_doubt=False) for folder in _folders_named(job)
+        _written([Path(folder)], began, in_doubt=False) for folder in elsewhere
     )
 
 
-def _folders_named(job: Job) -> Iterator[Path]:
-    """Where else the job may save: behind its links, and in folders that its arguments or variables name."""
-    yield from map(Path, job.links.values())
-    for text in (*job.command[1:], *job.env.values()):
-        for word in re.findall(r"(?<![^\s='\"])/[^\s'\"]+", text):
-            yield Path(word)
+def folders_named(job: Job, env: Mapping[str, str]) -> list[str]:
+    """Where else the job may save: behind its links and mounts, and in folders that its arguments or variables name."""
+    texts = (
+        Template(re.sub(r"['\"]", "", text)).safe_substitute(env) for text in (*job.command[1:], *job.env.values())
+    )
+    named = [word for text in texts for word in re.findall(r"(?<![^\s=])/[^\s;]+", text)]
+    return [*job.links.values(), *(each.path for each in job.mounts if not each.read_only), *named]
 
 
 def _written(folders: Iterable[Path], began: float, in_doubt: bool) -> bool:

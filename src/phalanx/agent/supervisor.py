@@ -195,6 +195,12 @@ class Supervisor:
             "or use --launcher node to run the command once a node"
         )
 
+    def _on_unwatched(self, node: int, member: Member, message: Json) -> None:
+        self._warn(
+            "the job's Python cannot be watched: a SIGTERM to it, its collectives and its stacks go unseen. "
+            "Add to PYTHONPATH, as in PYTHONPATH=src:$PYTHONPATH, and use Python 3.10 or later without -I or -E"
+        )
+
     def _on_abandoned(self, node: int, member: Member, message: Json) -> None:
         text = "the command ended while Python was still running in its background; that was stopped unfinished"
         if message["is_the_job"] and self._all_succeeded():

@@ -32,7 +32,8 @@ def modules_to_preload(context: Context, command: Sequence[str], python: Json) -
         raise Cold("the command is not `python script` or `python -m module`" if job.preload else "")
     if not python.get("hooked"):
         raise Cold("the job's Python is older than 3.10 or does not honour PYTHONPATH")
-    reading = prologue.read(parsed, context.work_dir)
+    work_dir = context.work_dir
+    reading = prologue.read_call(job.call, work_dir) if job.call else prologue.read(parsed, work_dir)
     modules = list(job.preload)
     if python["torch"] and (reading.imports_torch or job.preload):
         # Building an optimizer imports the compiler, which takes as long again as torch itself.

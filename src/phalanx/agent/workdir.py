@@ -1,5 +1,6 @@
 """Laying the frozen code and the links into a run's work folder."""
 
+import contextlib
 import os
 import shutil
 import tarfile
@@ -28,8 +29,18 @@ def unpack(launch: Launch, job: Job) -> None:
             link.rename(f"{link}.before-link-{launch.number}")
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(source)
+    _own_reserve(launch.reserve_file)
     for each in launch.run.launches():
         each.unpacked_marker.touch()
+
+
+def _own_reserve(reserve: Path) -> None:
+    """The runs of a sweep start out sharing one, and giving that up would free nothing."""
+    with contextlib.suppress(OSError):
+        if reserve.stat().st_nlink > 1:
+            content = reserve.read_bytes()
+            reserve.unlink()
+            reserve.write_bytes(content)
 
 
 def _apply(code: Path, previous: Path | None, work_dir: Path) -> None:
@@ -53,9 +64,13 @@ def _version(member: tarfile.TarInfo) -> tuple[object, ...]:
 
 def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, work_dir: Path) -> None:
     path = work_dir / member.name
+    if path.name == ".." or not path.parent.resolve().is_relative_to(work_dir.resolve()):
+        raise OSError(f"the code's archive holds {member.name}, which lies outside the work folder")
     # Folders come before their content, so dropping a link here keeps new code from being written through it.
     if path.is_symlink() or path.is_file():
         path.unlink()
+    elif path.is_dir() and not member.isdir():
+        path.rename(f"{path}.before-update-{os.urandom(2).hex()}")  # It may hold outputs.
     if member.isdir():
         path.mkdir(exist_ok=True)
     elif member.issym():

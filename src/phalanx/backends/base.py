@@ -62,6 +62,17 @@ class Plan:
     """The interpreter that runs the agents."""
 
 
+class Turn(NamedTuple):
+    """When a launch may start. `after` and `lane` are only for a backend that `orders_runs`."""
+
+    after: Sequence[Launch] = ()
+    """Once these have succeeded. If one does not, it is cancelled."""
+    lane: str | None = None
+    """One at a time of those that have this name."""
+    held: bool = False
+    """Not until `release`."""
+
+
 class Presence(Enum):
     WAITING = auto()
     PLACED = auto()
@@ -82,6 +93,7 @@ class Sighting:
 class Backend(ABC):
     stops_with_client: bool
     """Whether Ctrl-C in `phalanx run` cancels the run, rather than just ceasing to follow it."""
+    orders_runs: bool
     poll_interval: float
     """The shortest pause between two looks at a run."""
 
@@ -105,8 +117,15 @@ class Backend(ABC):
         """Take a complete draft to where the nodes will look for it, unless it is about to be renamed there."""
 
     @abstractmethod
-    def submit(self, plan: Plan, say: Callable[[str], None]) -> None:
+    def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
+        """What is slow and may fail, and so is better done before the queue: pulling an image, or a build."""
+
+    @abstractmethod
+    def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
         """Hand over a launch that is in place."""
+
+    @abstractmethod
+    def release(self, launch: Launch) -> None: ...
 
     @abstractmethod
     def poll(self, launches: Sequence[Launch]) -> list[Sighting]:

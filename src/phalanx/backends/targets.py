@@ -21,13 +21,15 @@ class Target:
     place: Place
     defaults: Json = field(default_factory=dict)
     """Keys of the job spec."""
+    storage: str | None = None
 
     def to_json(self) -> Json:
-        return {"name": self.name, **self.place._asdict(), "defaults": self.defaults}
+        return {"name": self.name, **self.place._asdict(), "storage": self.storage, "defaults": self.defaults}
 
     @classmethod
     def from_json(cls, stored: Json) -> "Target":
-        return cls(stored["name"], Place(*(stored[key] for key in Place._fields)), dict(stored["defaults"]))
+        place = Place(*(stored[key] for key in Place._fields))
+        return cls(stored["name"], place, dict(stored["defaults"]), stored.get("storage"))
 
 
 def saved_names() -> list[str]:
@@ -71,6 +73,14 @@ def checked_place(backend: str, host: str | None, run_root: str | None, python: 
     if run_root and not host:
         run_root = str(Path(run_root).expanduser().resolve())
     return Place(backend, host, run_root or None, python or None)
+
+
+def checked_storage(storage: str | None, host: str | None) -> str | None:
+    if storage and re.fullmatch(r"s3://[\w.-]+(/.*)?", storage):
+        return storage.rstrip("/")
+    if storage and (":" in storage or "$" in storage or not storage.isprintable()):
+        raise PhalanxError(f"{storage!r} cannot be a storage. Give a plain path, or s3://BUCKET/PREFIX.")
+    return str(Path(storage).expanduser().resolve()) if storage and not host else storage or None
 
 
 def save(target: Target, replace: bool) -> None:

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from phalanx.cli import options, terminal
+from phalanx.cli import options
+from phalanx.console import terminal
 from phalanx.errors import PhalanxError
 from phalanx.record.words import duration
 
@@ -16,7 +17,7 @@ def cancel(
     as_json: options.AsJson = False,
 ) -> None:
     """Stop a run and wait until its processes are gone. Ranks get SIGTERM, then SIGKILL after the grace."""
-    from phalanx.cli.report import headline
+    from phalanx.console.report import headline
     from phalanx.runs.find import find
 
     found = find(run)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from phalanx.cli import options, terminal
+from phalanx.cli import options
+from phalanx.console import terminal
 from phalanx.record.files import Json
 
 

@@ -18,7 +18,7 @@ def logs(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
 ) -> None:
     """Print a run's output: whole lines, labelled by rank, in order of time."""
-    from phalanx.cli import printer
+    from phalanx.console import printer
     from phalanx.runs.find import find
     from phalanx.runs.logs import Line, LogReader
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from phalanx.cli import terminal
+from phalanx.console import terminal
 from phalanx.record.words import duration
 
 _SHOWN = 20

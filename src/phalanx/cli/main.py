@@ -7,6 +7,7 @@ import typer
 from phalanx import __version__
 from phalanx.cli import (
     cancel,
+    experiment,
     importing,
     logs,
     ls,
@@ -15,9 +16,11 @@ from phalanx.cli import (
     resume,
     rm,
     run,
+    secret,
     shell,
     stacks,
     status,
+    storage,
     target,
     wait,
     why,
@@ -47,7 +50,8 @@ for command in (
 ):
     app.command()(command)
 app.command("import")(importing.import_script)
-app.add_typer(target.app, name="target")
+for group in (target, storage, secret, experiment):
+    app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
 
 
 def _print_version(asked: bool) -> None:
@@ -75,7 +79,7 @@ def main() -> None:
 
 
 def _fail(message: str) -> None:
-    from phalanx.cli.terminal import paint
+    from phalanx.console.terminal import paint
 
     print(f"{paint('error:', 'red', sys.stderr)} {message}", file=sys.stderr)
     sys.exit(2)

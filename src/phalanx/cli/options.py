@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
 
 
-_ADD_UP = {"env", "links", "datasets", "sbatch"}
+_ADD_UP = {"env", "links", "datasets", "sbatch", "secrets", "mounts"}
 
 
 def _option(metavar: str | None, text: str, *names: str) -> Any:
@@ -42,6 +42,18 @@ Links = Annotated[
 Datasets = Annotated[
     list[str] | None, _option("NAME=LOCATION", "Name Parquet files, for get_dataset_shard. Repeatable.", "--dataset")
 ]
+
+Secrets = Annotated[
+    list[str] | None, _option("[VARIABLE=]NAME", "Give the job a saved secret as a variable. Repeatable.", "--secret")
+]
+Mounts = Annotated[
+    list[str] | None, _option("SOURCE:PATH[:ro]", "Show a storage folder, or host:FOLDER, at PATH.", "--mount")
+]
+Image = Annotated[str | None, _option("IMAGE", "Run in this container image. It needs only Python.", "--image")]
+ImagePullSecret = Annotated[str | None, _option("NAME", "A secret that holds USER:PASSWORD for its registry.")]
+ShmSize = Annotated[str | None, _option("SIZE", "The limit of a container's /dev/shm. Default: 64G.")]
+Metric = Annotated[str | None, _option("NAME", "Rank a sweep's runs by this metric's last value.")]
+Mode = Annotated[str | None, _option("min|max", "Which is best. Default: min.")]
 
 MaxRestarts = Annotated[int | None, _option("N", "Restarts after the job's own failures. Default: 0.")]
 MaxPreemptions = Annotated[int | None, _option("N", "Restarts after preemption or a lost node. Default: 10.")]

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from phalanx.cli import terminal
+from phalanx.console import terminal
 
 _STOP_TIMEOUT = 60.0
 

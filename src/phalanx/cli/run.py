@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from phalanx.cli import options
+from phalanx.cli import experiment, options
 from phalanx.errors import PhalanxError
 from phalanx.job.sbatch import is_batch_script
 
@@ -48,6 +48,11 @@ def run(
     no_preload: options.NoPreload = None,
     setup: options.Setup = None,
     env: options.Env = None,
+    secrets: options.Secrets = None,
+    mounts: options.Mounts = None,
+    image: options.Image = None,
+    image_pull_secret: options.ImagePullSecret = None,
+    shm_size: options.ShmSize = None,
     links: options.Links = None,
     datasets: options.Datasets = None,
     max_restarts: options.MaxRestarts = None,
@@ -73,13 +78,20 @@ def run(
     reservation: options.Reservation = None,
     exclude: options.Exclude = None,
     sbatch: options.Sbatch = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=A,B", help="One run for each value, as {NAME} or else --NAME=A. Repeatable."),
+    ] = None,
+    metric: options.Metric = None,
+    mode: options.Mode = None,
+    parallel: Annotated[int | None, typer.Option(metavar="N", help="How many of a sweep's runs at a time.")] = None,
     as_is: Annotated[bool | None, typer.Option("--as-is", help="Hand a batch script to sbatch untouched.")] = None,
 ) -> None:
     """Start a job, follow its logs, and exit with its code.
 
     Options go before the script, as with torchrun. The current folder is frozen, and ranks start in a copy of it.
     """
-    from phalanx.cli.launching import launch
+    from phalanx.cli.launching import launch, launch_sweep
     from phalanx.runs.prepare import prepare
 
     if as_is:
@@ -101,7 +113,11 @@ def run(
         spec = options.spec_from(ctx.params, found.values, origin)
     else:
         spec = options.spec_from(ctx.params, {"command": ["python", "-m", *words] if module else words}, str)
-    launch(prepare(spec, Path.cwd(), dry_run), detach, dry_run, as_json)
+    if sweep and not as_is:
+        return launch_sweep(experiment.sweep(spec, sweep, metric, mode), parallel, detach, dry_run, as_json)
+    if sweep or metric or mode or parallel:
+        raise PhalanxError("--metric, --mode and --parallel are for a --sweep, and that cannot be --as-is.")
+    return launch(prepare(spec, Path.cwd(), dry_run), detach, dry_run, as_json)
 
 
 def _as_it_is(params: dict[str, Any], words: list[str]) -> "JobSpec":

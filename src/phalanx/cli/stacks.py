@@ -1,4 +1,5 @@
-from phalanx.cli import options, terminal
+from phalanx.cli import options
+from phalanx.console import terminal
 from phalanx.record.words import numbered
 
 

@@ -3,14 +3,15 @@ import sys
 import time
 from datetime import datetime
 
-from phalanx.cli import options, terminal
+from phalanx.cli import options
+from phalanx.console import terminal
 from phalanx.record.files import Json
 from phalanx.record.words import duration, size
 
 
 def status(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
     """Show a run's state, where its time went, its attempts, and what its nodes used."""
-    from phalanx.cli.report import describe_steps, headline, shape, where_outputs
+    from phalanx.console.report import describe_steps, headline, shape, where_outputs
     from phalanx.hosts.mirror import Part
     from phalanx.runs import history, training
     from phalanx.runs.find import find

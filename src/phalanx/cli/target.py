@@ -3,7 +3,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from phalanx.cli import options, terminal
+from phalanx.cli import options
+from phalanx.console import terminal
 from phalanx.errors import PhalanxError
 from phalanx.record.files import Json
 from phalanx.record.words import duration
@@ -27,8 +28,16 @@ def add(
     python: Annotated[
         str | None, typer.Option(metavar="PATH", help="A Python 3.10 or later for the agents, if none is found.")
     ] = None,
+    storage: Annotated[
+        str | None, typer.Option(metavar="PATH|s3://...", help="Its file area, for `phalanx storage` and --mount.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", "-f", help="Replace a target of this name.")] = False,
     env: options.Env = None,
+    secrets: options.Secrets = None,
+    mounts: options.Mounts = None,
+    image: options.Image = None,
+    image_pull_secret: options.ImagePullSecret = None,
+    shm_size: options.ShmSize = None,
     setup: options.Setup = None,
     grace: options.Grace = None,
     gpus_per_node: options.GpusPerNode = None,
@@ -54,7 +63,7 @@ def add(
     defaults = options.spec_from(ctx.params, {"command": "true"}, str).model_dump(
         exclude_unset=True, exclude={"command"}
     )
-    targets.save(targets.Target(target, place, defaults), replace=force)
+    targets.save(targets.Target(target, place, defaults, targets.checked_storage(storage, host)), replace=force)
     print(f"Saved {target}. Try it with `phalanx target check {target}`.")
 
 

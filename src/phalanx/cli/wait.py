@@ -2,12 +2,13 @@ import sys
 
 import typer
 
-from phalanx.cli import options, terminal
+from phalanx.cli import options
+from phalanx.console import terminal
 
 
 def wait(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
     """Wait for a run to end, and exit with its code."""
-    from phalanx.cli.report import exit_code, print_closing
+    from phalanx.console.report import exit_code, print_closing
     from phalanx.runs.explain import explain
     from phalanx.runs.find import find
 

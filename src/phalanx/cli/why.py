@@ -1,11 +1,12 @@
 import sys
 
-from phalanx.cli import options, terminal
+from phalanx.cli import options
+from phalanx.console import terminal
 
 
 def why(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
     """Say which rank failed first, why, and what to do next."""
-    from phalanx.cli.report import print_why
+    from phalanx.console.report import print_why
     from phalanx.runs.explain import explain
     from phalanx.runs.find import find
 

@@ -21,6 +21,7 @@ from typing import IO, Any
 GREETING = b"phalanx-desk-ready\n"
 _ANSWER_PATIENCE = 150
 _PACKS_LAST = 14 * 86400
+_DRAFTS_LAST = 86400
 
 
 def hello(variables: str) -> "dict[str, Any]":
@@ -90,12 +91,62 @@ def remove(path: str) -> None:
     doomed = os.path.join(os.path.dirname(path), ".removed-" + os.path.basename(path))
     if os.path.lexists(path):
         os.rename(path, doomed)
-    for parent, folders, _ in os.walk(doomed):
+    for parent, folders, _ in [] if os.path.islink(doomed) else os.walk(doomed):
         for folder in (os.path.join(parent, name) for name in folders):
             if not os.path.islink(folder) and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
                 os.chmod(folder, 0o700)
-    if os.path.lexists(doomed):
+    if os.path.isdir(doomed) and not os.path.islink(doomed):
         shutil.rmtree(doomed)
+    else:
+        _or_nothing(os.unlink, doomed)
+
+
+def share(source: str, folder: str, names: "list[str]") -> None:
+    """Give `folder` these files and folders of `source` as hard links, so that either can be removed alone."""
+    for name in names:
+        original, copy = os.path.join(source, name), os.path.join(folder, name)
+        if os.path.isdir(original):
+            os.makedirs(copy, exist_ok=True)
+            share(original, copy, os.listdir(original))
+        elif not os.path.exists(copy):
+            os.link(original, copy)
+
+
+def real(paths: "list[str]") -> "list[str]":
+    return [os.path.realpath(path) for path in paths]
+
+
+def about(path: str) -> "list[Any]":
+    found = os.stat(path)
+    return [found.st_size, found.st_mtime, found.st_mode]
+
+
+def listing(path: str) -> "dict[str, Any]":
+    """As `tree`, for one level."""
+    paths = [os.path.join(path, name) for name in os.listdir(path)] if os.path.isdir(path) else [path]
+    found = ((each, _or_nothing(os.lstat, each)) for each in paths)
+    return {each: [it.st_size, it.st_mtime, it.st_mode] for each, it in found if it}
+
+
+def make_folder(path: str) -> None:
+    os.makedirs(path, exist_ok=True)
+
+
+def publish(draft: str, path: str, mode: int, drafts: str) -> None:
+    """Also clears away old `drafts`, which uploads that were killed have left."""
+    if os.path.exists(draft):
+        umask = os.umask(0o077)
+        os.umask(umask)
+        os.chmod(draft, mode & ~umask)
+        try:
+            os.replace(draft, path)
+        except OSError as error:
+            os.unlink(draft)
+            raise OSError(error.errno, error.strerror, path) from None
+    for other in glob.glob(os.path.join(glob.escape(os.path.dirname(path)), drafts + "*")):
+        found = _or_nothing(os.stat, other)
+        if found and time.time() - found.st_mtime > _DRAFTS_LAST:
+            _or_nothing(os.unlink, other)
 
 
 def unpack(archive: str, folder: str) -> None:

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from phalanx.errors import PhalanxError
+from phalanx.memory import remembered
 
 
 class LinkDown(PhalanxError):
@@ -34,8 +35,13 @@ class Host:
 
         return getattr(desk, request)(**arguments)
 
+    @remembered
     def run(self, *commands: Sequence[str], **options: Any) -> list[Answer]:
         return [Answer(*each) for each in self.ask("run", commands=[list(each) for each in commands], **options)]
+
+    @remembered
+    def home(self) -> str:
+        return str(self.ask("hello", variables="")["home"])
 
     def terminal_command(self, command: Sequence[str]) -> list[str]:
         """A local command that runs `command` there, with this process's terminal."""

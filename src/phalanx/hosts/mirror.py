@@ -22,6 +22,7 @@ class Part(Enum):
     HISTORY = ("attempts/*/usage-*.jsonl", "attempts/*/training-*.jsonl", "attempts/*/progress.json")
     LOGS = ("attempts/*/*.log", "launches/*/agents.log")
     METRICS = ("attempts/*/metrics-*.jsonl",)
+    RETURNS = ("attempts/*/returned.pickle", "attempts/*/raised-*.pickle")
     STACKS = ("launches/*/stack-requests/*.json",)
     SCHEDULER_LOG = ("launches/*/agents.log",)
 

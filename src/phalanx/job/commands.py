@@ -22,9 +22,23 @@ def to_arguments(command: str | list[str]) -> list[str]:
     else:
         line = command.replace("\\\n", "").strip()
         if _SHELL_SYNTAX.search(_QUOTED.sub("", line)) or line.endswith("\\") or line.split()[0] in _SHELL_WORDS:
-            return [*IN_SHELL, command]
+            return [*IN_SHELL, strict(command)]
         words = shlex.split(line)
     return ["python", *words] if words[0].endswith(".py") else words
+
+
+def strict(script: str) -> str:
+    """`bash -e` goes on after `a && b` when `a` fails. That is right only where `a` is a question."""
+    if "&&" not in script:
+        return script
+    from phalanx.job.sbatch import shell
+
+    text = script.encode(errors="surrogateescape")
+    blocks = (node for node in shell.walk(shell.parse_as_typed(text)) if node.type in ("program", "do_group"))
+    statements = [each for block in blocks for each in block.named_children if shell.is_chain(each)]
+    for end in sorted((each.end_byte for each in statements if text[each.end_byte :].strip()), reverse=True):
+        text = text[:end] + b" || exit" + text[end:]
+    return text.decode(errors="surrogateescape")
 
 
 def localize(command: list[str], source_dir: Path) -> list[str]:

@@ -11,7 +11,7 @@ import yaml
 from phalanx.errors import PhalanxError
 
 LARGEST = 1024 * 1024
-_SINGULARS = {"link": "links", "dataset": "datasets", "module": "modules"}
+_SINGULARS = {"link": "links", "dataset": "datasets", "module": "modules", "secret": "secrets", "mount": "mounts"}
 _NOTHING = ("", "~", "null", "Null", "NULL")
 
 

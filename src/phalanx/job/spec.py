@@ -12,6 +12,7 @@ from phalanx.agent.environment import RESERVED
 from phalanx.errors import PhalanxError
 from phalanx.job.durations import to_seconds
 from phalanx.job.sbatch import options as sbatch_options
+from phalanx.record.job import Mount
 
 MOST_NODES = 16384
 MOST_PER_NODE = 1024
@@ -51,6 +52,11 @@ class JobSpec(BaseModel):
     env: dict[str, str] = {}
     links: _Names = []
     datasets: dict[str, str] = {}
+    secrets: _Names = []
+    mounts: _Names = []
+    image: str | None = None
+    image_pull_secret: str | None = None
+    shm_size: str | None = None
     max_restarts: int = Field(0, ge=0)
     max_preemptions: int = Field(10, ge=0)
     grace: Annotated[float, Field(ge=0, allow_inf_nan=False), _seconds(True)] = 60
@@ -89,7 +95,7 @@ class JobSpec(BaseModel):
             raise ValueError("give the type alone, as in h100; --gpus-per-node has the count")
         return value
 
-    @field_validator("memory")
+    @field_validator("memory", "shm_size")
     @classmethod
     def _is_memory(cls, value: str | None) -> str | None:
         if value is None:
@@ -147,6 +153,35 @@ class JobSpec(BaseModel):
                 raise ValueError(f"Phalanx sets {name} itself, for each rank; remove it")
         return env
 
+    @field_validator("secrets", mode="before")
+    @classmethod
+    def _list_secrets(cls, value: Any) -> Any:
+        return [f"{variable}={name}" for variable, name in value.items()] if isinstance(value, dict) else value
+
+    @field_validator("secrets")
+    @classmethod
+    def _name_variables(cls, secrets: list[str]) -> list[str]:
+        for variable in secret_names(secrets):
+            if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII) or variable in RESERVED:
+                raise ValueError("give a secret's NAME, or VARIABLE=NAME if that name cannot be a variable's")
+        return secrets
+
+    @field_validator("mounts")
+    @classmethod
+    def _are_mounts(cls, mounts: list[str]) -> list[str]:
+        paths = [parse_mount(each).path for each in mounts]
+        if twice := [path for path in paths if paths.count(path) > 1]:
+            raise ValueError(f"two things are mounted at {twice[0]}; keep one")
+        return mounts
+
+    @field_validator("image")
+    @classmethod
+    def _is_an_image(cls, image: str | None) -> str | None:
+        image = image and image.removeprefix("docker://")
+        if image and not re.fullmatch(r"\w[\w.:/@#-]*|/[^\0\n]+", image, re.ASCII):
+            raise ValueError("give a name such as nvcr.io/nvidia/pytorch:24.05-py3, or a file's full path")
+        return image or None
+
     @field_validator("links")
     @classmethod
     def _stay_inside(cls, links: list[str]) -> list[str]:
@@ -167,6 +202,19 @@ class JobSpec(BaseModel):
         if any("\0" in text for text in texts):
             raise ValueError("it holds a NUL character, which no program can be given")
         return value
+
+
+def secret_names(secrets: list[str]) -> dict[str, str]:
+    """For each variable, its secret."""
+    return {variable: name or variable for variable, _, name in (each.partition("=") for each in secrets)}
+
+
+def parse_mount(text: str) -> Mount:
+    """Its source is as it was typed."""
+    found = re.fullmatch(r"((?:host:)?[^:\0]+):(/[^:\0]*)(?::(ro|rw))?", text)
+    if not found or ".." in (path := PurePosixPath("/", found[2].lstrip("/"))).parts or not path.name:
+        raise ValueError(f"write {text} as SOURCE:/PATH or SOURCE:/PATH:ro, as in /demo:/mnt")
+    return Mount(found[1], str(path), found[3] == "ro")
 
 
 def parse_assignments(items: list[Any]) -> dict[str, str]:
@@ -190,16 +238,26 @@ def build(values: Mapping[str, Any], origin: Callable[[str], str]) -> JobSpec:
         raise PhalanxError(f"{origin('preload')}: nothing is preloaded with {origin(other)}; remove one of the two")
     if spec.environment and spec.requirements:
         raise PhalanxError(f"{origin('requirements')}: it builds an environment, so remove {origin('environment')}")
+    if spec.image and spec.requirements:
+        raise PhalanxError(f"{origin('requirements')}: an image is its own environment. Install into it with --setup")
+    if both := sorted(spec.env.keys() & secret_names(spec.secrets).keys()):
+        raise PhalanxError(f"{origin('secrets')}: {both[0]} is set by {origin('env')} too; remove one of the two")
     return spec
 
 
 def with_defaults(spec: JobSpec, defaults: Mapping[str, Any], target: str) -> JobSpec:
     """A target's defaults fill what the job leaves open. Its variables, modules and sbatch options come first."""
     asked = spec.model_dump(exclude_unset=True)
-    replaced = {"environment", "requirements"} if asked.keys() & {"environment", "requirements"} else set()
+    software = {"environment", "requirements", "image"}
+    replaced = software if asked.keys() & software else set()
     values = {key: value for key, value in defaults.items() if key not in replaced} | asked
-    values["env"] = defaults.get("env", {}) | spec.env
-    for key in ("modules", "sbatch"):
+    own = spec.env.keys() | secret_names(spec.secrets).keys()
+    values["env"] = {name: value for name, value in defaults.get("env", {}).items() if name not in own} | spec.env
+    values["secrets"] = [
+        *(each for each in defaults.get("secrets", []) if each.partition("=")[0] not in own),
+        *spec.secrets,
+    ]
+    for key in ("modules", "sbatch", "mounts"):
         values[key] = list(dict.fromkeys([*defaults.get(key, []), *getattr(spec, key)]))
     return build(values, lambda key: f"the target {target}'s {key}")
 

@@ -110,6 +110,19 @@ class Launch:
         return self.path / "waiting.json"
 
     @property
+    def held_file(self) -> Path:
+        return self.path / "held.json"
+
+    @property
+    def call_file(self) -> Path:
+        return self.path / "call.pickle"
+
+    @property
+    def secrets_file(self) -> Path:
+        """Outside the run's folder, which people copy and share."""
+        return self.run.path.parent / ".secrets" / f"{self.run.id}-{self.number}"
+
+    @property
     def agent_log(self) -> Path:
         return self.path / "agents.log"
 
@@ -162,6 +175,12 @@ class Launch:
         """Record the end of the launch, unless someone else already has."""
         self.create_even_if_full(self.result_file, result.to_json())
         self.reserve_file.unlink(missing_ok=True)
+        self.forget_secrets()
+
+    def forget_secrets(self) -> None:
+        # Inside a container the file is a mount point.
+        with contextlib.suppress(OSError):
+            self.secrets_file.unlink()
 
     def create_even_if_full(self, path: Path, value: Json) -> bool:
         try:
@@ -197,6 +216,13 @@ class Attempt:
     @property
     def progress_file(self) -> Path:
         return self.path / "progress.json"
+
+    @property
+    def returned_file(self) -> Path:
+        return self.path / "returned.pickle"
+
+    def raised_file(self, rank: int) -> Path:
+        return self.path / f"raised-{rank}.pickle"
 
     def log_file(self, source: str, index: int) -> Path:
         """`source` is "rank", "node" (a launcher or the warm parent) or "setup"."""

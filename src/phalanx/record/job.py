@@ -1,6 +1,20 @@
 from dataclasses import dataclass, field, fields
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from phalanx.record.files import Json
+
+CHECKPOINT_VARIABLE = "PHALANX_CHECKPOINT_DIR"
+
+
+class Mount(NamedTuple):
+    source: str
+    path: str
+    read_only: bool = False
+
+    @classmethod
+    def of(cls, path: object) -> "Mount":
+        return cls(str(path), str(path))
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,18 @@ class Job:
     env: dict[str, str] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
     datasets: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict)
+    """For each variable, its secret's name."""
+    mounts: list[Mount] = field(default_factory=list)
+    image: str | None = None
+    shm_size: str = "64G"
+    enclosure: str | None = None
+    """The program that gives the mounts and the image."""
+    outer_modules: list[str] = field(default_factory=list)
+    """With an image, the job's modules are loaded outside it."""
+    storage: str | None = None
+    call: Json | None = None
+    """For a pickled function: the `python` that it needs, what it `imports`, and its module `path`."""
     source_dir: str | None = None
     max_restarts: int = 0
     max_preemptions: int = 10
@@ -39,7 +65,13 @@ class Job:
 
     @classmethod
     def from_json(cls, stored: Json) -> "Job":
-        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+        known = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
+        known["mounts"] = [Mount(*each) for each in stored.get("mounts", [])]
+        return cls(**known)
+
+    def mounts_over(self, path: str) -> Mount | None:
+        """The mount that hides the host's `path`."""
+        return next((each for each in self.mounts if PurePosixPath(path).is_relative_to(each.path)), None)
 
     @property
     def world_size(self) -> int:

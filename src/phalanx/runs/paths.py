@@ -5,8 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError
-from phalanx.hosts.host import Host, LinkDown
+from phalanx.home import home
+from phalanx.hosts.host import Host, LinkDown, connect
+from phalanx.job.spec import parse_mount
+from phalanx.record.job import Mount
+from phalanx.storage.places import in_folder
+
+_REMOTE_STORAGE = "~/phalanx-storage"
+_ON_HOST = "host:"
+
+
+def storage_root(target: Target) -> str:
+    return Paths(Path(), connect(target.place.host), dry_run=False).storage(target)
 
 
 @dataclass(frozen=True)
@@ -20,12 +32,12 @@ class Paths:
         if os.path.isabs(path):
             return os.path.normpath(path)
         try:
-            home = self.host.ask("hello", variables="")["home"]
+            there = self.host.home()
         except LinkDown:
             if not self.dry_run:
                 raise
-            home = "~"
-        return os.path.normpath(os.path.join(home, "" if path == "~" else path.removeprefix("~/")))
+            there = "~"
+        return os.path.normpath(os.path.join(there, "" if path == "~" else path.removeprefix("~/")))
 
     def in_code(self, path: str) -> str:
         """Relative to the code's folder."""
@@ -36,11 +48,11 @@ class Paths:
 
     def environment(self, name: str) -> str:
         is_here = not self.host.alias and (self.source_dir / name / "bin").is_dir()
-        return self._absolute(name, "--environment PATH") if "/" in name or is_here else name
+        return self.absolute(name, "--environment PATH") if "/" in name or is_here else name
 
     def links(self, links: list[str], must_exist: bool) -> dict[str, str]:
         parts = (link.partition("=") for link in links)
-        found = {str(PurePosixPath(n)): self._absolute(source or n, f"--link {n}=PATH") for n, _, source in parts}
+        found = {str(PurePosixPath(n)): self.absolute(source or n, f"--link {n}=PATH") for n, _, source in parts}
         for name in self._absent(found) if must_exist else []:
             where = self.host.spell(found[name])
             raise PhalanxError(f"Cannot link {name}: {where} does not exist. Create it, or give --link {name}=SOURCE.")
@@ -49,7 +61,7 @@ class Paths:
     def datasets(self, datasets: Mapping[str, str], must_exist: bool) -> dict[str, str]:
         """A path is read where it is, never copied."""
         files = {
-            n: self._absolute(at, f"--dataset {n}=PATH") if at else "" for n, at in datasets.items() if "://" not in at
+            n: self.absolute(at, f"--dataset {n}=PATH") if at else "" for n, at in datasets.items() if "://" not in at
         }
         for name in self._absent({name: at for name, at in files.items() if must_exist or not at}):
             where = self.host.spell(files[name] or self.source_dir)
@@ -58,7 +70,34 @@ class Paths:
             )
         return {**datasets, **files}
 
-    def _absolute(self, path: str, option: str) -> str:
+    def storage(self, target: Target) -> str:
+        chosen = target.storage or (_REMOTE_STORAGE if self.host.alias else str(home() / "storage"))
+        return chosen if "://" in chosen else self.in_home(chosen)
+
+    def mounts(self, mounts: list[str], storage: str) -> list[Mount]:
+        found = {text: self._mount(parse_mount(text), storage) for text in mounts}
+        for text in self._absent({text: each.source for text, each in found.items()}):
+            advice = "" if text.startswith(_ON_HOST) else f" A path outside the storage is written {_ON_HOST}PATH."
+            raise PhalanxError(
+                f"Cannot mount {text}: {self.host.spell(found[text].source)} does not exist. "
+                f"Create it with `phalanx storage mkdir` or `upload`.{advice}"
+            )
+        return list(found.values())
+
+    def require_mounted(self, mount: Mount, path: str) -> None:
+        """In a read-only mount only, since an earlier task may be what writes it."""
+        source = os.path.normpath(os.path.join(mount.source, os.path.relpath(path, mount.path)))
+        if mount.read_only and self._absent({path: source}):
+            raise PhalanxError(f"{path} would be {self.host.spell(source)}, which does not exist. Upload it first.")
+
+    def _mount(self, mount: Mount, storage: str) -> Mount:
+        if mount.source.startswith(_ON_HOST):
+            return mount._replace(source=self.absolute(mount.source.removeprefix(_ON_HOST), "--mount host:PATH"))
+        if "://" in storage:
+            raise PhalanxError(f"The storage {storage} cannot be mounted. The job can read it at $PHALANX_STORAGE.")
+        return mount._replace(source=in_folder(self.host, storage, mount.source))
+
+    def absolute(self, path: str, option: str) -> str:
         if not self.host.alias:
             return os.path.normpath(self.source_dir / os.path.expanduser(path))
         if not path.startswith(("/", "~/")):

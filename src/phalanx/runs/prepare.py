@@ -4,21 +4,29 @@ import contextlib
 import os
 import re
 import secrets
+import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from phalanx import backends
+from phalanx.agent import building, software
+from phalanx.agent.command import version_problem
+from phalanx.agent.enclosure import images
+from phalanx.agent.secrets import Secrets
 from phalanx.backends import targets
 from phalanx.backends.base import Backend, Plan
 from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError
 from phalanx.home import home, runs_dir
 from phalanx.job import commands
-from phalanx.job.spec import JobSpec, with_defaults
+from phalanx.job.spec import JobSpec, secret_names, with_defaults
+from phalanx.record.files import Json
 from phalanx.record.job import Job
 from phalanx.record.outcome import State
 from phalanx.runs.paths import Paths
 from phalanx.runs.run import Run
+from phalanx.storage import secrets as stored_secrets
 from phalanx.storage import snapshot
 from phalanx.storage.snapshot import Snapshot
 
@@ -41,24 +49,37 @@ class Prepared:
     plan: Plan
     code: Snapshot | None
     """None when a resumed run keeps the code that it has."""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str]
+    secrets: Secrets = field(repr=False)
+    pickled: bytes | None = field(default=None, repr=False)
 
     @property
     def backend(self) -> Backend:
         return backends.at(self.target.place)
 
 
-def prepare(spec: JobSpec, source_dir: Path, dry_run: bool = False) -> Prepared:
-    """A dry run makes do with a cluster that cannot be asked."""
+class Call(NamedTuple):
+    """A function for the job to run."""
+
+    pickled: bytes
+    about: Json
+    """See `Job.call`."""
+
+
+def prepare(
+    spec: JobSpec, source_dir: Path, dry_run: bool = False, target: Target | None = None, call: Call | None = None
+) -> Prepared:
+    """A dry run makes do with a cluster that cannot be asked. A `target` that is given need not have been saved."""
     run_id = "".join(secrets.choice(_ID_LETTERS) for _ in range(8))
-    target = targets.find(spec.on)
+    target = target or targets.find(spec.on)
     paths = Paths(source_dir.resolve(), backends.at(target.place).host, dry_run)
     if target.place.host:
         root = paths.in_home(target.place.run_root or _REMOTE_RUN_ROOT)
         target = replace(target, place=target.place._replace(run_root=root))
     elif os.pathsep in str(target.place.run_root or runs_dir()):
         raise PhalanxError(f"{home()} has a colon, which PYTHONPATH cannot hold. Set PHALANX_HOME to another path.")
-    return _prepare(spec, spec.name, target, paths, run_id, 1, kept=None)
+    prepared = _prepare(spec, spec.name, target, paths, run_id, 1, None, call and call.about)
+    return replace(prepared, pickled=call and call.pickled)
 
 
 def prepare_resume(run: Run, spec: JobSpec, update_code: bool, dry_run: bool = False) -> Prepared:
@@ -83,11 +104,19 @@ def prepare_resume(run: Run, spec: JobSpec, update_code: bool, dry_run: bool = F
         if (now := targets.find(target.name)).place[:2] == target.place[:2]:
             target = replace(target, defaults=now.defaults)
     paths = Paths(Path(earlier.source_dir or "."), run.backend.host, dry_run)
-    return _prepare(spec, run.name, target, paths, run.id, run.launch.number + 1, None if update_code else earlier)
+    kept = None if update_code else earlier
+    return _prepare(spec, run.name, target, paths, run.id, run.launch.number + 1, kept, earlier.call)
 
 
 def _prepare(
-    asked: JobSpec, name: str | None, target: Target, paths: Paths, run_id: str, number: int, kept: Job | None
+    asked: JobSpec,
+    name: str | None,
+    target: Target,
+    paths: Paths,
+    run_id: str,
+    number: int,
+    kept: Job | None,
+    call: Json | None,
 ) -> Prepared:
     spec = asked if asked.as_is else with_defaults(asked, target.defaults, target.name)
     source_dir, backend = paths.source_dir, backends.at(target.place)
@@ -103,15 +132,24 @@ def _prepare(
         "environment": spec.environment and paths.environment(spec.environment),
         "requirements": spec.requirements and paths.in_code(spec.requirements),
         "source_dir": str(source_dir),
+        "setup": spec.setup and commands.strict(spec.setup),
+        "secrets": secret_names(spec.secrets),
+        "storage": (storage := paths.storage(target)),
+        "mounts": paths.mounts(spec.mounts, storage),
+        "call": call,
     }
     job, warnings, code = Job.from_json(chosen), [_LAPSED] * spec.as_is, None
+    hidden = _secrets(job, spec.image_pull_secret)
+    if unused := [key for key in ("image_pull_secret", "shm_size") if getattr(asked, key) and not spec.image]:
+        warnings.append(f"there is no --image, so {' and '.join(unused)} will not apply")
+    _check_python(job, paths)
     if commands.is_launcher(command) and spec.launcher != "node":
         warnings.append("the command is itself a launcher and will run once a rank; you probably want --launcher node")
     if kept is None:
         code = _survey(job, paths, warnings)
         data_is_left = "data/" in code.left_out and not any(PurePosixPath(each).parts[0] == "data" for each in links)
         if data_is_left and not target.place.host:
-            code.left_out.remove("data/")
+            code = replace(code, left_out=[each for each in code.left_out if each != "data/"])
             job = replace(job, links={**links, "data": str(source_dir / "data")})
         elif data_is_left:
             warnings.append(
@@ -119,7 +157,25 @@ def _prepare(
             )
     launch = backend.folder(run_id).launch(number)
     plan = backend.plan(spec.model_copy(update={"name": name}), job, launch, paths.dry_run)
-    return Prepared(asked, name, target, plan, code, [*plan.warnings, *warnings])
+    return Prepared(asked, name, target, plan, code, [*plan.warnings, *warnings], hidden)
+
+
+def _secrets(job: Job, for_registry: str | None) -> Secrets:
+    login = stored_secrets.value(for_registry) if for_registry and job.image else None
+    if login and ":" not in login:
+        raise PhalanxError(f"The secret {for_registry} must hold USER:PASSWORD for the image's registry.")
+    return Secrets({variable: stored_secrets.value(name, variable) for variable, name in job.secrets.items()}, login)
+
+
+def _check_python(job: Job, paths: Paths) -> None:
+    """An image's is asked when it is pulled, and one that a set-up command chooses only on the nodes."""
+    if job.call and not (job.image or job.setup or paths.dry_run or building.is_conda_file(job.requirements or "")):
+        loading = software.load_modules(job.modules) + software.enter_environment(job.environment)
+        ask = f'"$(command -v python || command -v python3)" -c {shlex.quote(images.ASK_VERSION)}'
+        search_path = {name: value for name, value in job.env.items() if name.endswith(("PATH", "PREFIX"))}
+        (answer,) = paths.host.run(software.in_bash(replace(job, env=search_path), loading + ask))
+        if not answer.code and (problem := version_problem(job.call, answer.output.split()[-1])):
+            raise PhalanxError(f"On {paths.host.name}, {problem}.")
 
 
 def _command(spec: JobSpec, source_dir: Path) -> list[str]:
@@ -133,13 +189,16 @@ def _command(spec: JobSpec, source_dir: Path) -> list[str]:
 
 def _survey(job: Job, paths: Paths, warnings: list[str]) -> Snapshot:
     source_dir, script = paths.source_dir, commands.script_of(job.command)
+    is_inside = bool(job.image or (script and job.mounts_over(script)))
     if not (job.setup or job.as_is):
-        if script and not (paths.host.alias and os.path.isabs(script)):
+        if script and not (os.path.isabs(script) and (paths.host.alias or is_inside)):
             commands.require_script(script, source_dir)
-        if not (paths.host.alias or job.modules or job.environment or job.requirements):
+        if not (paths.host.alias or job.modules or job.environment or job.requirements or job.image or job.mounts):
             commands.require_program(job.command, source_dir, {**os.environ, **job.env})
+        if script and (mount := job.mounts_over(script)):
+            paths.require_mounted(mount, script)
     if script and os.path.isabs(script):
-        if script != job.command[0]:
+        if script != job.command[0] and not is_inside:
             where = (
                 f"it must be at that path on {paths.host.alias}"
                 if paths.host.alias
@@ -151,14 +210,16 @@ def _survey(job: Job, paths: Paths, warnings: list[str]) -> Snapshot:
         warnings.append(f"{script} does not exist in {source_dir}; the job fails unless its set-up creates it")
     not_code = (source_dir / name for name in (*job.links, *job.datasets.values()))
     needed = [os.path.normpath(script)] if script else []
-    return snapshot.survey(source_dir, {home(), runs_dir(), *not_code}, [*needed, *_requirement_files(job, paths)])
+    return snapshot.survey(
+        source_dir,
+        {home(), runs_dir(), Path(job.storage or home()), *not_code},
+        [*needed, *_requirement_files(job, paths)],
+    )
 
 
 def _requirement_files(job: Job, paths: Paths) -> list[str]:
     if not job.requirements:
         return []
-    from phalanx.agent import building
-
     files = building.with_included(paths.source_dir / job.requirements)
     for file, content in files.items():
         if own := _OWN_CODE.search(building.text_of(content)):

@@ -138,7 +138,9 @@ class Run:
         self.refresh(Part.STATE)
         if not self.is_gone() and not (even_if_unreachable and self.sighting().presence is Presence.UNREACHABLE):
             raise PhalanxError(f"Run {self.id} may still be at work. Cancel it first, or add --force.")
-        self.backend.host.ask("remove", path=str(self.backend.folder(self.id).path))
+        there = self.backend.folder(self.id)
+        for path in (*(there.launch(each.number).secrets_file for each in self.folder.launches()), there.path):
+            self.backend.host.ask("remove", path=str(path))
         self.forget()
 
     def forget(self) -> None:

@@ -38,7 +38,10 @@ def derive(header: Json, backend: Backend, launch: Launch, sighting: Sighting | 
     """`sighting` must be taken before this call, or a run that ends in between would look lost."""
     result = launch.result()
     state, reason = (result.state, result.reason) if result else _unfinished(launch, sighting)
-    job = launch.request().get("job", {})
+    request = launch.request()
+    if state is State.CANCELLED and request.get("after") and not launch.attempts():
+        reason = f"it never started, and was to follow {' and '.join(request['after'])}"
+    job = request.get("job", {})
     folder = backend.folder(launch.run.id)
     return Status(
         id=launch.run.id,

@@ -1,15 +1,18 @@
-"""From a prepared plan to a run."""
+"""From a prepared plan to a run: staging it where its nodes will look, and handing it over."""
 
 import contextlib
 import hashlib
+import json
+import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 
 from phalanx import __version__
-from phalanx.backends.base import Rejected
+from phalanx.backends import handle
+from phalanx.backends.base import Rejected, Turn
 from phalanx.errors import PhalanxError
 from phalanx.home import runs_dir
 from phalanx.hosts.host import LinkDown, connect
@@ -20,30 +23,46 @@ from phalanx.runs.prepare import Prepared
 from phalanx.runs.run import Run
 from phalanx.storage import runtime
 
+Say = Callable[[str], None]
 _RESERVE_BYTES = 256 * 1024
 
 
-def submit(prepared: Prepared, say: Callable[[str], None] = lambda text: None) -> Run:
-    """The launch is built under a hidden name and then renamed, so nobody ever sees half of one."""
-    backend, there = prepared.backend, prepared.plan.launch
-    here = RunFolder(runs_dir() / there.run.id).launch(there.number)
+def submit(prepared: Prepared, say: Say = lambda text: None) -> Run:
+    run = stage(prepared, say)
+    with withdrawn_on(BaseException, [prepared]):
+        prepared.backend.make_ready(prepared.plan, say)
+    with withdrawn_on(Rejected, [prepared]):
+        prepared.backend.submit(prepared.plan, say, Turn())
+    own_launch(prepared).held_file.unlink(missing_ok=True)
+    return run
+
+
+def stage(prepared: Prepared, say: Say, twin: Prepared | None = None, after: Sequence[str] = ()) -> Run:
+    """The launch is built under a hidden name and then renamed, so nobody ever sees half of one.
+
+    With a `twin` that has been staged, the code is not written again: the two share its files.
+    """
+    backend, there, here = prepared.backend, prepared.plan.launch, own_launch(prepared)
     is_first = here.number == 1
-    draft = RunFolder((runs_dir() if is_first else here.run.path) / f".draft-{secrets.token_hex(4)}").launch(
-        here.number
-    )
+    hidden = (runs_dir() if is_first else here.run.path) / f".draft-{secrets.token_hex(4)}"
+    draft = RunFolder(hidden).launch(here.number)
     drafted, final, placed = ((each.run if is_first else each).path for each in (draft, here, there))
     try:
-        _write_launch(draft, prepared)
+        _write_launch(draft, prepared, after)
+        if twin is None:
+            _write_shared(draft, prepared)
         if is_first:
             _write_run(draft.run, there.run.id, prepared)
-        backend.stage(prepared.plan, draft, say)
+        backend.stage(prepared.plan, draft, say if twin is None else lambda text: None)
+        handle.hold(draft, os.getpid(), "being submitted")
         drafted.rename(final)
-        backend.submit(prepared.plan, say)
-    except Rejected:
-        with contextlib.suppress(LinkDown):
-            backend.host.ask("remove", path=str(placed))
-        connect(None).ask("remove", path=str(final))
-        raise
+        with withdrawn_on(BaseException, [prepared]):
+            if twin:
+                names = [each.name for each in (there.code_archive, there.runtime_dir, there.reserve_file)]
+                backend.host.ask("share", source=str(twin.plan.launch.path), folder=str(there.path), names=names)
+            if any(prepared.secrets):
+                content = json.dumps(prepared.secrets._asdict()).encode()
+                backend.host.ask("write", path=str(there.secrets_file), offset=0, data=content)
     except OSError as error:
         if not is_first and final.exists() and drafted.exists():
             raise PhalanxError(f"Run {there.run.id} has just been resumed by another command.") from None
@@ -53,26 +72,52 @@ def submit(prepared: Prepared, say: Callable[[str], None] = lambda text: None) -
             f"Could not create {where}: {error.strerror or error}. Free some space there, or {setting}."
         ) from None
     finally:
-        shutil.rmtree(draft.run.path, ignore_errors=True)
+        shutil.rmtree(hidden, ignore_errors=True)
     return Run.open(here.run.path)
 
 
-def _write_launch(launch: Launch, prepared: Prepared) -> None:
+def own_launch(prepared: Prepared) -> Launch:
+    return RunFolder(runs_dir() / prepared.plan.launch.run.id).launch(prepared.plan.launch.number)
+
+
+@contextlib.contextmanager
+def withdrawn_on(kind: type[BaseException], staged: Sequence[Prepared]) -> Iterator[None]:
+    """For faults after which it is certain that no scheduler has them."""
+    try:
+        yield
+    except kind:
+        for prepared in staged:
+            there, here = ((x.run if x.number == 1 else x).path for x in (prepared.plan.launch, own_launch(prepared)))
+            with contextlib.suppress(LinkDown):
+                for path in (prepared.plan.launch.secrets_file, there):
+                    prepared.backend.host.ask("remove", path=str(path))
+            connect(None).ask("remove", path=str(here))
+        raise
+
+
+def _write_launch(launch: Launch, prepared: Prepared, after: Sequence[str]) -> None:
     launch.path.mkdir(parents=True)
-    if prepared.code:
-        prepared.code.write(launch.code_archive)
-    runtime.write(launch.runtime_dir)
-    # Space that agents give up to record the result on a full disk. It looks random, so that it cannot be compressed
-    # away, but is the same each time, so that it is uploaded only once.
-    launch.reserve_file.write_bytes(hashlib.shake_128().digest(_RESERVE_BYTES))
+    if prepared.pickled:
+        launch.call_file.touch(mode=0o600)
+        launch.call_file.write_bytes(prepared.pickled)
     request = {
         "submitted": time.time(),
         "phalanx": __version__,
         "python": prepared.plan.python,
         "spec": prepared.spec.model_dump(exclude_unset=True),
         "job": asdict(prepared.plan.job),
+        "after": list(after),
     }
     write_json(launch.request_file, request)
+
+
+def _write_shared(launch: Launch, prepared: Prepared) -> None:
+    if prepared.code:
+        prepared.code.write(launch.code_archive)
+    runtime.write(launch.runtime_dir, with_pickler=bool(prepared.plan.job.call))
+    # Space that agents give up to record the result on a full disk. It looks random, so that it cannot be compressed
+    # away, but is the same each time, so that it is uploaded only once.
+    launch.reserve_file.write_bytes(hashlib.shake_128().digest(_RESERVE_BYTES))
 
 
 def _write_run(run: RunFolder, run_id: str, prepared: Prepared) -> None:

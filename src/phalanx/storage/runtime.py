@@ -7,14 +7,18 @@ _PACKAGE = Path(__file__).parent.parent
 TRAVELLING = ("agent", "record", "train")
 
 
-def write(folder: Path) -> None:
+def write(folder: Path, with_pickler: bool) -> None:
     package = folder / "phalanx"
     # File times are kept, so compiled files that come along stay valid and agents start without compiling.
     for name in TRAVELLING:
         shutil.copytree(_PACKAGE / name, package / name)
-        # An install that is read-only must not make the run impossible to remove.
-        for inner in (package / name).glob("**/"):
-            inner.chmod(inner.stat().st_mode | 0o700)
+    if with_pickler:
+        import cloudpickle
+
+        shutil.copytree(Path(cloudpickle.__file__).parent, folder / "vendor/cloudpickle")
     shutil.copy2(_PACKAGE / "__init__.py", package)
+    # An install that is read-only must not make the run impossible to remove.
+    for inner in folder.glob("**/"):
+        inner.chmod(inner.stat().st_mode | 0o700)
     shutil.copy2(_PACKAGE / "agent/runtime_main.py", folder / "__main__.py")
     shutil.copy2(_PACKAGE / "agent/inside/sitecustomize.py", folder)

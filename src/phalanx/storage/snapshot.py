@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from phalanx.errors import PhalanxError
+from phalanx.memory import remembered
 from phalanx.record.words import size
 from phalanx.storage.ignore import Rules
 
@@ -57,6 +58,7 @@ class Snapshot:
                     archive.addfile(entry, file)
 
 
+@remembered
 def survey(root: Path, skip: Collection[Path] = (), needed: Collection[str] = ()) -> Snapshot:
     """List what would travel, copying nothing. The files `needed` travel even if they are ignored."""
     snapshot = Snapshot(root)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from phalanx.record.files import read_json
 from phalanx.record.folder import Attempt, RunFolder
+from phalanx.record.job import CHECKPOINT_VARIABLE
 
 
 class TrainError(RuntimeError):
@@ -38,7 +39,7 @@ class TrainContext:
 
     def get_storage(self) -> str:
         """The folder in which checkpoints are kept by default."""
-        return str(run_folder().checkpoint_dir)
+        return os.environ.get(CHECKPOINT_VARIABLE) or str(run_folder().checkpoint_dir)
 
 
 def get_context() -> TrainContext:

@@ -89,6 +89,8 @@ class _Probe:
         os.register_at_fork(after_in_child=self._leave_to_parent)
         # A bare thread stays out of `threading.enumerate()`, and with this mask it takes no signal.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        self._serving = _thread.allocate_lock()
+        self._serving.acquire()
         _thread.start_new_thread(self._serve, ())
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -107,11 +109,12 @@ class _Probe:
             poller.poll(_INTERVAL * 1000)
             with self._busy:
                 if not self._active:
-                    return
+                    break
                 asked = self._channel.receive()
                 self._tell_news()
                 if asked:
                     self._channel.send("stack", **self._stack())
+        self._serving.release()
 
     def _tell_news(self) -> None:
         with contextlib.suppress(OSError):
@@ -164,6 +167,10 @@ class _Probe:
                 self._active = False
                 self._tell_news()
                 self._channel.send("exiting")
+            # Python kills a thread that wakes later, which aborts the process in an image without libgcc.
+            with contextlib.suppress(OSError):
+                os.write(self._signals_in, b"\0")
+            self._serving.acquire(timeout=2 * _INTERVAL)
             # gloo's threads abort the process too, if they still want the interpreter lock when it ends.
             if "torch" in sys.modules:
                 time.sleep(_LET_THREADS_FINISH)

@@ -89,6 +89,14 @@ def exclusion(script: Path, shown: dict[str, str], hosts: list[str]) -> str | No
     return wanted
 
 
+def hand_on_dependants(old: str, new: str) -> None:
+    """Slurm judges a dependency only once the job has finished completing, so there is still time."""
+    for line in call("squeue", "--noheader", "--all", "--me", "--states=PENDING", "--format=%i %E").splitlines():
+        job, _, condition = re.sub(r"\(\w+\)", "", line).partition(" ")
+        if job != new and condition != (moved := re.sub(rf"(?<=:){old}\b", new, condition)):
+            call("scontrol", "update", f"JobId={job}", f"Dependency={moved}")
+
+
 def ended_by(log: Path, job_id: str) -> str | None:
     """Why Slurm ended the job, unless by scancel. While a job is completing, only this line of its output tells."""
     said = re.findall(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+(.*)\*\*\*", log.read_text(errors="replace"))

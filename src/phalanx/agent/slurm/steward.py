@@ -8,7 +8,7 @@ import sys
 import time
 from dataclasses import replace
 
-from phalanx.agent import EXIT_REPLACE_ME, retries
+from phalanx.agent import EXIT_REPLACE_ME, LEAVING_SIGNALS, retries
 from phalanx.agent.slurm import control, variables
 from phalanx.record.files import read_json, write_json
 from phalanx.record.folder import Attempt, Launch
@@ -18,6 +18,7 @@ _TICK = 0.1
 _TIME_TO_REQUEUE = 10.0
 _LONGEST_UNASKED = 600.0
 _BEYOND_GRACE = 30.0
+_REQUEUE_TRIES = 5
 
 
 def warning_time(grace: float, allocation: float) -> float:
@@ -37,7 +38,7 @@ class Steward:
         """The job in which the run goes on, once there is one. It is this one if it was requeued."""
 
     def run(self, srun: list[str]) -> int:
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+        for number in LEAVING_SIGNALS:
             signal.signal(number, self._note)
         if other := self._other_job():
             return _say(f"job {other} already has this run, so job {self._id} does nothing", 1)
@@ -50,7 +51,8 @@ class Steward:
         if self._is_over() and self._next_job:
             with contextlib.suppress(control.Refused):
                 control.call("scancel", self._next_job)
-        result = self._launch.result()
+        if result := self._launch.result():
+            self._launch.forget_secrets()
         return result.exit_code if result else EXIT_REPLACE_ME
 
     def _note(self, number: int, frame: object) -> None:
@@ -167,18 +169,20 @@ class Steward:
         return list((read_json(self._launch.avoided_file) or {}).get("hosts", []))
 
     def _queue_again(self, exclusion: str | None) -> None:
-        # Asked again, since a scancel may have come meanwhile.
-        if self._taken_by_slurm(control.show(self._id, patient=True)):
-            return
-        try:
-            control.call("scontrol", "requeue", self._id, patient=True)
-        except control.Refused as refusal:
-            _say(f"could not requeue job {self._id}: {refusal}")
-            if not self._taken_by_slurm(control.show(self._id, patient=True)):
-                self._submit_again(exclusion)
-        else:
-            self._next_job = self._id
-            self._exclude(exclusion)
+        tries = 0
+        # Asked before each try, since a requeue would undo a scancel that came meanwhile.
+        while not self._taken_by_slurm(control.show(self._id, patient=True)):
+            if tries >= _REQUEUE_TRIES:
+                return self._submit_again(exclusion)
+            try:
+                control.call("scontrol", "requeue", self._id)
+            except control.Refused as refusal:
+                _say(f"could not requeue job {self._id}: {refusal}")
+                tries += 1 if control.went_unanswered(str(refusal)) else _REQUEUE_TRIES
+            else:
+                self._next_job = self._id
+                return self._exclude(exclusion)
+        return None
 
     def _exclude(self, exclusion: str | None) -> None:
         # Slurm takes this only from a job that is pending.
@@ -199,6 +203,8 @@ class Steward:
         else:
             self._next_job = control.job_id(answer)
             write_json(self._launch.handle_file, {"job": self._next_job})
+            with contextlib.suppress(control.Refused):
+                control.hand_on_dependants(self._id, self._next_job or "")
 
 
 def _say(text: str, exit_code: int = 0) -> int:

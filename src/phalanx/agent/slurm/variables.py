@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from phalanx.record.files import read_json
+from phalanx.record.folder import RunFolder
 from phalanx.record.job import Job
 
 _TASK_COUNTS = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS")
@@ -14,18 +16,19 @@ def allocation(env: Mapping[str, str]) -> str:
     return f"{env['SLURM_JOB_ID']}.{env.get('SLURM_RESTART_COUNT', 0)}"
 
 
-def for_node(env: Mapping[str, str], job: Job, node: int, work_dir: str, cores_per_rank: int) -> dict[str, str]:
+def for_node(env: Mapping[str, str], job: Job, node: int, run: RunFolder, cores_per_rank: int) -> dict[str, str]:
     if "SLURM_JOB_ID" not in env and not job.slurm_variables:
         return dict(env)
     result = {name: value for name, value in env.items() if name not in _ABOUT_TASKS}
-    result.setdefault("SLURM_JOB_ID", "0")
+    result.setdefault("SLURM_JOBID", result.setdefault("SLURM_JOB_ID", "0"))
+    result.setdefault("SLURM_JOB_NAME", (read_json(run.header_file) or {}).get("name", run.id))
     result.setdefault("SLURM_GPUS_ON_NODE", str(job.gpus_per_node or job.procs_per_node))
     result |= {
         "SLURM_NNODES": str(job.nodes),
         "SLURM_JOB_NUM_NODES": str(job.nodes),
         "SLURM_NODEID": str(node),
         "SLURM_PROCID": str(node),
-        "SLURM_SUBMIT_DIR": work_dir,
+        "SLURM_SUBMIT_DIR": str(run.work_dir),
     }
     if job.launcher == "torch":
         return result | _tasks(job.nodes, job.procs_per_node, node, cores_per_rank)

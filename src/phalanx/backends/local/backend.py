@@ -1,4 +1,3 @@
-import contextlib
 import socket
 import subprocess
 import sys
@@ -9,13 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from phalanx.backends.base import Backend, Plan, Pool, Presence, Sighting
-from phalanx.backends.local import gpus, handle
+from phalanx.backends import enclosing, handle
+from phalanx.backends.base import Backend, Plan, Pool, Presence, Sighting, Turn
+from phalanx.backends.local import gpus
 from phalanx.errors import PhalanxError
 from phalanx.hosts.mirror import Part
 from phalanx.record.files import read_json
 from phalanx.record.folder import Launch, RunFolder
 from phalanx.record.job import Job
+from phalanx.record.outcome import Outcome, State
 from phalanx.record.words import counted
 
 if TYPE_CHECKING:
@@ -24,13 +25,13 @@ if TYPE_CHECKING:
 MOST_NODES = 512
 MOST_RANKS = 4096
 _HEARTBEAT_TIMEOUT = 15.0
-_SUBMISSION_TIME = 30.0
 _PYTHON = (sys.executable, "-I", "-S")
 _REHEARSE = "or add --cpu to rehearse without GPUs"
 
 
 class LocalBackend(Backend):
     stops_with_client = True
+    orders_runs = False
     poll_interval = 0.05
 
     def pools(self) -> list[Pool]:
@@ -55,26 +56,39 @@ class LocalBackend(Backend):
             cpu=spec.cpu or spec.gpus_per_node == 0,
             heartbeat_timeout=spec.heartbeat_timeout or _HEARTBEAT_TIMEOUT,
         )
-        keeper = Path(__file__).with_name("keeper_main.py")
+        job = enclosing.choose(self.host, job, launch, ("podman", "docker"))
         agents = [agent_command(launch, job, node) for node in range(job.nodes)]
         unused = ", ".join(key for key in spec.CLUSTER_KEYS if getattr(spec, key))
         warnings = [f"this runs on this machine, which has no use for {unused}; --on chooses a cluster"] * bool(unused)
-        return Plan(launch, job, [*_PYTHON, str(keeper), str(launch.path)], agents, warnings, python=sys.executable)
+        return Plan(launch, job, _keeper_command(launch), agents, warnings, python=sys.executable)
 
     def stage(self, plan: Plan, draft: Launch, say: Callable[[str], None]) -> None:
         pass
 
-    def submit(self, plan: Plan, say: Callable[[str], None]) -> None:
-        with plan.launch.agent_log.open("ab") as log:
+    def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
+        enclosing.fetch_image(self.host, plan, say)
+
+    def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
+        if not turn.held:
+            self.release(plan.launch)
+
+    def cancel(self, launch: Launch, at_once: bool) -> None:
+        super().cancel(launch, at_once)
+        # A keeper that starts after this sees the request.
+        if not launch.handle_file.exists():
+            launch.conclude(Outcome(State.CANCELLED, time.time()))
+
+    def release(self, launch: Launch) -> None:
+        with launch.agent_log.open("ab") as log:
             keeper = subprocess.Popen(
-                plan.request,
+                _keeper_command(launch),
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        handle.record(plan.launch, keeper.pid)
+        handle.record(launch, keeper.pid)
         threading.Thread(target=keeper.wait, daemon=True).start()
 
     def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
@@ -88,6 +102,10 @@ class LocalBackend(Backend):
 
     def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
         return [*_PYTHON, str(launch.runtime_dir), "shell", str(node), *command]
+
+
+def _keeper_command(launch: Launch) -> list[str]:
+    return [*_PYTHON, str(Path(__file__).with_name("keeper_main.py")), str(launch.path)]
 
 
 def agent_command(launch: Launch, job: Job, node: int) -> list[str]:
@@ -119,12 +137,12 @@ def _share_of_gpus(spec: "JobSpec", present: int) -> int:
 
 
 def _sight(launch: Launch) -> Sighting:
+    held = handle.why_held(launch)  # Read first: its holder records the keeper before it lets go.
     keeper = read_json(launch.handle_file)
     if keeper is None:
-        with contextlib.suppress(OSError):
-            if time.time() - launch.request_file.stat().st_mtime < _SUBMISSION_TIME:
-                return Sighting(Presence.WAITING, "being submitted")
-        return Sighting(Presence.GONE, "its submission was cut short")
+        if held and not launch.result_file.exists():
+            return Sighting(Presence.WAITING, held)
+        return Sighting(Presence.GONE, "the process that was to start it is gone, as after a reboot or kill -9")
     if not handle.is_alive(keeper):
         if keeper["host"] != socket.gethostname():
             return Sighting(Presence.UNREACHABLE, f"it was started on {keeper['host']}; ask there")

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 
 from phalanx.agent import resources
-from phalanx.backends.local import handle
+from phalanx.backends import handle
+from phalanx.memory import remembered
 from phalanx.record.files import read_json, write_json
 from phalanx.record.folder import Launch
 from phalanx.record.words import counted
@@ -17,6 +18,7 @@ from phalanx.record.words import counted
 _RETRY = 0.2
 
 
+@remembered
 def present() -> dict[str, str]:
     """Each usable GPU's id as CUDA takes it, with its UUID where the driver tells it."""
     listing = None

@@ -10,7 +10,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from phalanx.agent import processes, short_temp_dir
-from phalanx.backends.local import gpus, handle
+from phalanx.agent.enclosure import commands
+from phalanx.backends import handle
+from phalanx.backends.local import gpus
 from phalanx.backends.local.backend import agent_command
 from phalanx.record.folder import Launch
 from phalanx.record.outcome import EXIT_PREEMPTED, Cause, Kind, Outcome, State
@@ -58,6 +60,8 @@ class Keeper:
                     self._look_after_agents()
             finally:
                 processes.sweep(patience=0)
+                commands.remove_containers(self._job, self._launch)
+                self._launch.forget_secrets()
         if self._launch.cancel_file.exists():
             self._launch.conclude(Outcome(State.CANCELLED, time.time()))
         elif self._told_to_end:

@@ -11,8 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from phalanx.agent.enclosure.commands import pyxis_options
 from phalanx.agent.slurm import control
-from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting
+from phalanx.backends import enclosing, handle
+from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn
 from phalanx.backends.slurm import queue, verdict
 from phalanx.backends.slurm.queue import Entry, Queue
 from phalanx.errors import PhalanxError
@@ -33,6 +35,7 @@ _SUBMISSION_TIME = 300.0
 
 class SlurmBackend(Backend):
     stops_with_client = False
+    orders_runs = True
     poll_interval = 0.25
 
     def __init__(self, place: Place) -> None:
@@ -62,7 +65,12 @@ class SlurmBackend(Backend):
             warnings.append(f"nothing was checked against the cluster. {error}")
             cluster, python = site.Site(), software.Interpreter(self.place.python or "python3")
         else:
-            python = software.find_python(self.host, job, self.place.python, warnings)
+            outside = replace(job, environment=None) if job.image else job
+            python = software.find_python(self.host, outside, self.place.python, warnings)
+            job = enclosing.choose(self.host, job, launch, ("pyxis", "apptainer", "singularity"))
+        if job.enclosure == "pyxis" and spec.image_pull_secret:
+            raise PhalanxError("Pyxis takes no --image-pull-secret. Put the login in Enroot's own credentials file.")
+        modules = job.outer_modules or (job.modules if python.needs_modules else [])
         asked = request.make(spec, cluster, warnings)
         job = replace(
             job,
@@ -70,8 +78,9 @@ class SlurmBackend(Backend):
             gpus_per_node=asked.gpus_per_node,
             cpus_per_proc=asked.cpus_per_node and asked.cpus_per_node // asked.procs_per_node,
         )
-        text = script.write(spec.name or launch.run.id, asked, job, launch, python)
-        return Plan(launch, job, ["sbatch", "--parsable", str(launch.batch_script)], [], warnings, text, python.path)
+        text = script.write(spec.name or launch.run.id, asked, job, launch, python.path, modules)
+        command = ["sbatch", "--parsable", str(launch.batch_script)]
+        return Plan(launch, job, command, [], warnings, text, python.path)
 
     def stage(self, plan: Plan, draft: Launch, say: Callable[[str], None]) -> None:
         from phalanx.hosts.upload import upload
@@ -87,26 +96,32 @@ class SlurmBackend(Backend):
                 "If none is at work, remove that folder."
             )
         project = re.sub(r"\W+", "-", f"{socket.gethostname()} {plan.job.source_dir}")[-120:]
+        # A draft that shares another's code must not replace the pack that holds it.
+        project += "" if draft.runtime_dir.exists() else "-twin"
         sent = upload(self.host, source.path, destination.path, plan.launch.run.path.parent / ".sent" / project)
         if self.host.alias:
             say(f"sent {size(sent)} to {self.host.alias}")
-        shutil.rmtree(draft.runtime_dir)
-        for not_record in (draft.code_archive, draft.reserve_file, draft.run.token_file):
+        shutil.rmtree(draft.runtime_dir, ignore_errors=True)
+        for not_record in (draft.call_file, draft.code_archive, draft.reserve_file, draft.run.token_file):
             not_record.unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
             draft.run.work_dir.rmdir()
 
-    def submit(self, plan: Plan, say: Callable[[str], None]) -> None:
-        launch, job = plan.launch, plan.job
-        if job.requirements:
+    def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
+        enclosing.fetch_image(self.host, plan, say)
+        if plan.job.requirements:
             self._build_environment(plan, say)
-        if job.as_is:
-            self._lay_out(launch, job)
+        if plan.job.as_is:
+            self._lay_out(plan.launch, plan.job)
+
+    def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
+        launch, job = plan.launch, plan.job
+        command = [plan.request[0], *self._in_turn(plan, turn), *plan.request[1:]]
         os.utime(self._own(launch).path)
         # A script that goes as it is keeps its SBATCH_ variables, as it would by hand.
         unset = f"(?!SBATCH_)(?:{control.INHERITED})" if job.as_is else control.INHERITED
         cwd = launch.run.work_dir if job.as_is else launch.path
-        once = {"record": str(launch.submission_file), "command": plan.request, "unset": unset, "cwd": str(cwd)}
+        once = {"record": str(launch.submission_file), "command": command, "unset": unset, "cwd": str(cwd)}
         try:
             answer = Answer(*self.host.ask("run_once", **once))
             job_id = control.job_id(answer.output) if answer.code == 0 else None
@@ -127,6 +142,12 @@ class SlurmBackend(Backend):
             if job.as_is and job_id:
                 self._link_output(launch, job_id)
             self.refresh([self._own(launch).run], Part.STATE)
+
+    def release(self, launch: Launch) -> None:
+        for entry in self._find(self.reach(launch.run).launch(launch.number), self._fresh_entries()):
+            (answer,) = self.host.run(["scontrol", "release", entry.id], unset=control.INHERITED)
+            if answer.code and entry.waits:
+                raise LinkDown(f"Slurm did not release job {entry.id} ({answer.complaint}).")
 
     def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
         try:
@@ -177,6 +198,8 @@ class SlurmBackend(Backend):
             print(f"phalanx: the run holds no nodes, so this is on {self.host.name}", file=sys.stderr)
             return self.host.terminal_command(shell)
         step = ["srun", f"--jobid={running[0].id}", "--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--quiet"]
+        step += pyxis_options(launch.job(), real) if launch.job().enclosure == "pyxis" else []
+        shell[0] = "python3" if launch.job().enclosure == "pyxis" else python
         joined = [event for each in launch.attempts()[-1:] for event in each.events() if event["event"] == "joined"]
         step += [f"--nodelist={joined[0]['agents'][node]['host']}" if joined else f"--relative={node}"]
         step += ["--chdir=/", *["--pty"] * sys.stdin.isatty()]
@@ -184,6 +207,22 @@ class SlurmBackend(Backend):
         return self.host.terminal_command(
             ["env", *(word for name in inherited for word in ("-u", name)), *step, *shell]
         )
+
+    def _in_turn(self, plan: Plan, turn: Turn) -> list[str]:
+        """Not in the script, which must still be accepted when Slurm has forgotten the earlier jobs."""
+        conditions = [f"afterok:{self._known_id(each)}" for each in turn.after] + ["singleton"] * bool(turn.lane)
+        own = re.findall(r"^#SBATCH --dependency=(\S+)", plan.script or "", re.MULTILINE)
+        return [
+            *[f"--dependency={','.join([*own, *conditions])}", "--kill-on-invalid-dep=yes"] * bool(conditions),
+            *[f"--job-name={turn.lane}"] * bool(turn.lane),
+            *["--hold"] * turn.held,
+        ]
+
+    def _known_id(self, launch: Launch) -> str:
+        found = self.job_id(launch) or next((entry.id for entry in self._find(launch, self._fresh_entries())), None)
+        if found is None:
+            raise Rejected(f"Slurm does not know the job of run {launch.run.id}, so nothing can wait for it.")
+        return found
 
     def _own(self, launch: Launch) -> Launch:
         """The client's own folder for a launch."""
@@ -209,7 +248,8 @@ class SlurmBackend(Backend):
         if waiting and (launch.cancel_file.exists() or launch.result_file.exists()):
             self._scancel(waiting)
         if len(waiting) == len(live):
-            return Sighting(Presence.WAITING, waiting[0].why_waiting())
+            held = waiting[0].reason == "JobHeldUser" and handle.why_held(self._own(launch))
+            return Sighting(Presence.WAITING, held or waiting[0].why_waiting())
         return Sighting(Presence.PLACED)
 
     def _scancel(self, entries: list[Entry]) -> None:
@@ -220,18 +260,25 @@ class SlurmBackend(Backend):
     def _settle(self, ended: dict[Launch, list[Entry]]) -> dict[Launch, Sighting]:
         """Record the end of launches that Slurm is done with, before it forgets them."""
         unfinished = [launch for launch in ended if not _has_result(launch.run)]
-        forgotten = {launch: job for launch in unfinished if not ended[launch] and (job := self.job_id(launch))}
+        # Slurm forgets an array's elements one by one, so those that are left cannot vouch for it.
+        partly = {launch for launch in unfinished if any("_" in entry.id for entry in ended[launch])}
+        lacking = [launch for launch in unfinished if launch in partly or not ended[launch]]
+        forgotten = {launch: job for launch in lacking if (job := self.job_id(launch))}
         accounts = queue.remembered(self.host, list(forgotten.values())) if forgotten else []
         sightings = dict.fromkeys(ended, Sighting(Presence.GONE))
         for launch in unfinished:
             real = self.folder(launch.run.id).launch(launch.number)
             latest = [entry for entry in ended[launch] if entry.id == self.job_id(launch)]
-            entries = latest or ended[launch] or [e for e in accounts if e.id.split("_")[0] == forgotten.get(launch)]
+            accounted = [entry for entry in accounts if entry.id.split("_")[0] == forgotten.get(launch)]
+            entries = latest or ended[launch] + accounted
+            if launch in partly and not accounted:
+                entries = [entry for entry in entries if entry.state != "COMPLETED"]
             if not (entries or launch in forgotten or launch.cancel_file.exists()):
                 sightings[launch] = self._unsubmitted(launch)
             elif outcome := verdict.judge(launch, entries, str(real.run.path.parent)):
                 with contextlib.suppress(FileNotFoundError):
                     self.host.ask("create", path=str(real.result_file), data=json.dumps(outcome.to_json()).encode())
+                self.host.ask("remove", path=str(real.secrets_file))
                 self.refresh([self._own(launch).run], Part.STATE)
             else:
                 reason = (
@@ -241,7 +288,9 @@ class SlurmBackend(Backend):
         return sightings
 
     def _unsubmitted(self, launch: Launch) -> Sighting:
-        if time.time() - self._own(launch).path.stat().st_mtime < _SUBMISSION_TIME:
+        # An sbatch may still be at work after the client that started it has gone.
+        own = self._own(launch)
+        if handle.why_held(own) or time.time() - own.path.stat().st_mtime < _SUBMISSION_TIME:
             return Sighting(Presence.WAITING, "being submitted")
         return Sighting(Presence.GONE, "its submission was cut short")
 

@@ -4,15 +4,15 @@ import re
 import shlex
 
 from phalanx.agent import software
+from phalanx.agent.enclosure import commands
 from phalanx.backends.slurm.request import Request
-from phalanx.backends.slurm.software import Interpreter
 from phalanx.record.folder import Launch
 from phalanx.record.job import Job
 
 _WAIT_FOR_OTHER_AGENTS = 15
 
 
-def write(name: str, request: Request, job: Job, launch: Launch, python: Interpreter) -> str:
+def write(name: str, request: Request, job: Job, launch: Launch, python: str, modules: list[str]) -> str:
     cpus = [f"--cpus-per-task={request.cpus_per_node}"] if request.cpus_per_node else []
     # All three counts are given twice: srun otherwise mixes its own with the job's, and drops the CPUs.
     shape = [f"--nodes={request.nodes}", f"--ntasks={request.nodes}", "--ntasks-per-node=1", *cpus]
@@ -31,7 +31,10 @@ def write(name: str, request: Request, job: Job, launch: Launch, python: Interpr
         "--open-mode=append",
         "--requeue",
     ]
-    modules = f"{software.FIND_MODULE_COMMAND}module load {shlex.join(job.modules)}\n" if python.needs_modules else ""
+    loading = f"{software.FIND_MODULE_COMMAND}module load {shlex.join(modules)}\n" if modules else ""
+    agent = '"${phalanx[@]}"'
+    if job.enclosure == commands.PYXIS:
+        agent = shlex.join([*commands.pyxis_options(job, launch), *commands.runtime(job, launch)])
     return "\n".join(
         [
             "#!/bin/bash",
@@ -39,11 +42,11 @@ def write(name: str, request: Request, job: Job, launch: Launch, python: Interpr
             "",
             f"# Phalanx run {launch.run.id}. Each node's agent starts its ranks as launch.json says.",
             "# The steward runs srun. When the nodes are taken or lost, it has the ranks save and requeues the job.",
-            f"{modules}phalanx=({shlex.join([python.path, '-I', '-S', str(launch.runtime_dir)])})",
+            f"{loading}phalanx=({shlex.join([python, '-I', '-S', str(launch.runtime_dir)])})",
             'exec "${phalanx[@]}" steward \\',
             f"    srun {' '.join(shape)} \\",
             f"    --export=ALL --mpi=none --kill-on-bad-exit=0 --wait={_WAIT_FOR_OTHER_AGENTS} \\",
-            '    "${phalanx[@]}" --slurm',
+            f"    {agent} --slurm",
             "",
         ]
     )

@@ -13,6 +13,9 @@ from phalanx.train.context import TrainError
 from phalanx.train.peers import peers
 from phalanx.train.waits import waits
 
+in_use: list["Feed"] = []
+"""The feeds that a loop is going over, the outermost first."""
+
 
 class Batch(NamedTuple):
     data: Any
@@ -69,6 +72,7 @@ class Feed(ABC):
         self.end_epoch()
         self._open, self.at_end, epoch = True, False, self.epoch
         source, outer_weight = batches(self._position), balance.weight
+        in_use.append(self)
         try:
             while True:
                 with waits.on("data"):
@@ -83,6 +87,7 @@ class Feed(ABC):
             if epoch == self.epoch:
                 self.end_epoch()
         finally:
+            in_use.remove(self)
             balance.weight = outer_weight
 
 

@@ -1,6 +1,7 @@
 """Saving all of a training loop's state in the background, and resuming from it exactly."""
 
 import atexit
+import itertools
 import os
 import sys
 import time
@@ -13,8 +14,8 @@ from torch.utils.data import DataLoader
 
 from phalanx.record.outcome import EXIT_PREEMPTED
 from phalanx.train import journal, randomness, reports
-from phalanx.train.context import TrainError, run_folder, under_phalanx
-from phalanx.train.data.feed import Feed
+from phalanx.train.context import TrainError, get_context, run_folder, under_phalanx
+from phalanx.train.data.feed import Feed, in_use
 from phalanx.train.locations import Location
 from phalanx.train.peers import peers
 from phalanx.train.saving import shards, state
@@ -28,6 +29,7 @@ from phalanx.train.waits import waits
 
 _OWN = "phalanx"
 _DEFAULT_SECONDS = 600
+_without_path = itertools.count(1)
 
 
 class Checkpointer:
@@ -58,7 +60,16 @@ class Checkpointer:
         self._every_seconds = every_seconds or (None if every_steps else _DEFAULT_SECONDS)
         self._keeping = Keeping(keep_last, keep_best, metric, mode)
         self._stage = Stage(peers().rank, peers().size)
+        if path is None and (number := next(_without_path)) > 1:
+            # Folds and stages of one script must not resume from each other.
+            path = f"{get_context().get_storage()}/{number}"
         self._series = Series(path, self._keeping)
+        self._main_feed = next(iter(self._feeds), None)
+        """The name of the one that steps are taken in, as opposed to one for validation."""
+        self._flaws: set[str] = set()
+        """Why a resume from the next checkpoint would not be exact."""
+        self._reported: set[str] = set()
+        self._was_accumulating = self._left_early = False
         self._notice = Notice()
         self._steps = self._epoch = 0
         self._steps_in_epoch: int | None = None
@@ -88,6 +99,11 @@ class Checkpointer:
         return self._steps
 
     @property
+    def steps_in_epoch(self) -> int:
+        """Unlike `enumerate(loader)`, it does not start again from 0 when an epoch is resumed."""
+        return self._steps_in_epoch or 0
+
+    @property
     def latest(self) -> Checkpoint | None:
         """Waits for a save that is under way."""
         self.wait()
@@ -112,9 +128,11 @@ class Checkpointer:
                     feed.end_epoch()
                     feed.at_end = False
                 self._due |= self._epoch == count or self._keeping.best > 0
-                self._at_boundary(is_safe=True)
+                self._at_boundary(is_safe=self._epoch == count or self._keeping.best > 0 or not self._has_gradients())
+                self._keeping.check_metric(self._reported, is_final=self._epoch == count)
             self.wait()
         finally:
+            self._left_early = self._epoch < count
             self._steps_in_epoch = None
             self._notice.stop_listening()
         if self._notice.given:
@@ -132,8 +150,12 @@ class Checkpointer:
         self._due |= bool(self._every_steps and self._steps % self._every_steps == 0)
         if peers().rank == 0:
             journal.note_step(self._steps)
-        self._metrics = {}
-        self._at_boundary(is_safe=not (self._epoch_is_ending() or self._is_accumulating()))
+        self._metrics, self._was_accumulating = {}, self._is_accumulating()
+        if given := [name for feed in in_use for name, each in self._feeds.items() if each is feed]:
+            self._main_feed = given[0]
+        elif in_use:
+            self._flaws.add("the Checkpointer was not given the loader, so the order of its data starts over")
+        self._at_boundary(is_safe=not (self._epoch_is_ending() or self._was_accumulating))
         self._optimizer_stepped = False
 
     def save(self) -> None:
@@ -149,18 +171,26 @@ class Checkpointer:
             journal.note("stalled", seconds=waited)
 
     def close(self) -> None:
-        """End a loop that does not use `epochs`: save, wait, and leave SIGTERM to its former handler."""
+        """End a loop that broke out of `epochs`, or does not use it: save, wait, and give SIGTERM back."""
         self.wait()
-        if not self._series.kept or self._series.kept[-1].manifest["step"] != self._steps:
+        if self._has_unsaved_steps():
             self.save()
         self.wait()
+        self._keeping.check_metric(self._reported, is_final=True)
         self._notice.stop_listening()
+
+    def _has_unsaved_steps(self) -> bool:
+        return not self._series.kept or self._series.kept[-1].manifest["step"] != self._steps
+
+    def _has_gradients(self) -> bool:
+        """Between steps: whether the last one left some for a later one."""
+        return self._was_accumulating and self._is_accumulating()
 
     def _epoch_is_ending(self) -> bool:
         """A resume from here would run the epoch's closing code with no batch before it, or run it twice."""
         if self._steps_in_epoch is None:
             return False
-        feed = next(iter(self._feeds.values()), None)
+        feed = self._feeds.get(self._main_feed or "")
         return feed.at_end if feed else self._steps_in_epoch == 1
 
     def _is_accumulating(self) -> bool:
@@ -174,6 +204,7 @@ class Checkpointer:
         self._series.raise_if_failed()
         if reports.recent:
             self._metrics.update(reports.recent)
+            self._reported.update(reports.recent)
             reports.recent.clear()
         waited = time.monotonic() - self._series.idle_since
         is_time = bool(self._every_seconds and not self._series.writing and waited >= self._every_seconds)
@@ -197,6 +228,9 @@ class Checkpointer:
             "reports": reports.count,
             "random": randomness.capture(),
             "epoch_random": self._epoch_random,
+            "main_feed": self._main_feed,
+            "flaws": sorted(self._flaws)
+            + ["it was saved while gradients were being accumulated"] * self._has_gradients(),
         }
         tensors = state.take_apart(_OWN, own)
         for name, thing in self._things.items():
@@ -235,6 +269,9 @@ class Checkpointer:
         self._steps, self._epoch = manifest["step"], manifest["epoch"]
         self._resumed = own = reader.read(_OWN, rank, {})
         reports.count = own["reports"]
+        self._main_feed = own["main_feed"] if own["main_feed"] in self._feeds else self._main_feed
+        for flaw in own["flaws"]:
+            journal.inexact(flaw)
         if rank != peers().rank and shards.own_key(f"{_OWN}.random.torch", 1) in reader:
             # A new rank must not repeat the random numbers of an old one.
             randomness.seed(seed := randomness.mix(own["random"]["torch"].tolist(), peers().rank))
@@ -243,7 +280,7 @@ class Checkpointer:
         randomness.restore(own["random"])
         self._restore_random_at_next_batch(own["random"])
         has_position = self._feeds or any(isinstance(thing, DataLoader) for thing in self._things.values())
-        if own["steps_in_epoch"] and not has_position:
+        if own["steps_in_epoch"] and not (has_position or own["flaws"]):
             journal.inexact("the Checkpointer has no loader, so this epoch's data starts over")
 
     def _take_up_epoch(self) -> None:
@@ -259,7 +296,7 @@ class Checkpointer:
         self._restore_random_at_next_batch(own["random"] if in_mid_epoch else None)
 
     def _restore_random_at_next_batch(self, random: dict[str, Any] | None) -> None:
-        feed = next(iter(self._feeds.values()), None)
+        feed = self._feeds.get(self._main_feed or "")
 
         def restore() -> None:
             self._restore_random_at_next_batch(None)
@@ -280,6 +317,8 @@ class Checkpointer:
                 traceback.print_exc()
                 sys.stdout.flush()
                 os._exit(1)
+        if self._left_early and self._has_unsaved_steps() and not hasattr(sys, "last_value"):
+            journal.warn("the loop left `epochs()` early, so its last steps are not saved; call close() after it")
 
 
 def _checked(name: str, thing: Any) -> Any:

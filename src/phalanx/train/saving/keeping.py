@@ -1,9 +1,11 @@
 """Which checkpoints to keep."""
 
+import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from phalanx.train import journal
 from phalanx.train.context import TrainError
 from phalanx.train.saving.store import Stored
 
@@ -23,6 +25,14 @@ class Keeping:
             raise TrainError('keep_best needs a count and the name of a reported metric: keep_best=2, metric="loss".')
         if self.mode not in ("min", "max"):
             raise TrainError(f'mode must be "min" or "max", not {self.mode!r}.')
+
+    def check_metric(self, reported: Collection[str], is_final: bool) -> None:
+        """Validation may be rare, so until the end only a name that looks mistyped is spoken of."""
+        if self.best and self.metric and reported and self.metric not in reported:
+            close = difflib.get_close_matches(self.metric, reported, n=1, cutoff=0.9)
+            if close or is_final:
+                advice = f"Did you mean {close[0]}?" if close else f"There are {', '.join(sorted(reported))}."
+                journal.warn(f"no best checkpoint is kept, as {self.metric} has not been reported. {advice}")
 
     def ranked(self, checkpoints: Sequence[Stored]) -> list[Stored]:
         """Best first, of those that have the metric as a number."""

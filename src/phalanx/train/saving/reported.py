@@ -1,11 +1,13 @@
 """Checkpoints given to `report`. Each is one rank's copy, whole in itself, so no rank waits for another."""
 
+import contextlib
 import functools
 import os
 import re
 import shutil
 import time
 from collections import Counter
+from operator import methodcaller
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -16,12 +18,13 @@ from phalanx.train.context import TrainError, attempt, get_context, under_phalan
 from phalanx.train.locations import Location
 from phalanx.train.saving.checkpoint import METADATA, Checkpoint
 from phalanx.train.saving.keeping import Keeping
+from phalanx.train.saving.listing import reported_age
 from phalanx.train.saving.store import Checksums, Store, Stored
 
 _NAMES = r"report-\d+-\d+-rank\d+(-[\w=+-]*)?"
 _location: Location | None = None
 _keeping = Keeping()
-_reported: Counter[str | None] = Counter()
+_reported: Counter[tuple[str | None, int]] = Counter()
 _verified: set[str] = set()
 
 
@@ -58,8 +61,9 @@ def get_best_checkpoint(metric: str, mode: str = "min") -> Checkpoint | None:
 def keep(checkpoint: Checkpoint, metrics: Json, label: str | None) -> str:
     """Copy it, unless a lower rank has already reported the same one. Returns where it is."""
     began, rank = time.perf_counter(), get_context().get_world_rank()
-    _reported[label] += 1
-    identity = [_generation(), label, _reported[label]]
+    _reported[label, moment := _moment()] += 1
+    identity = [_generation(), label, moment, _reported[label, moment]]
+    _keeping.check_metric(metrics, is_final=True)
     store = Store(_location, _NAMES)
     for other in store.survey()[0]:
         if other.manifest["identity"] == identity and other.manifest["rank"] < rank:
@@ -98,8 +102,17 @@ def _counted(committed: list[Stored]) -> list[Stored]:
     return sorted({tuple(each.manifest["identity"]): each for each in by_rank}.values(), key=_age)
 
 
-def _age(stored: Stored) -> tuple[int, int]:
-    return stored.manifest["identity"][0], stored.manifest["number"]
+def _age(stored: Stored) -> tuple[int, int, int]:
+    return reported_age(stored.manifest)
+
+
+def _moment() -> int:
+    """The collectives so far: a clock that ranks share without waiting, even if they take turns to report."""
+    now = 0
+    # There may be no group, and not every backend counts.
+    with contextlib.suppress(Exception):
+        now = methodcaller("_get_sequence_number_for_group")(c10d._get_default_group())
+    return max([now, *(moment for _, moment in _reported)])
 
 
 def _is_from_before(name: str) -> bool:

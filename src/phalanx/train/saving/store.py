@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from phalanx.record.files import Json
 from phalanx.train import journal
-from phalanx.train.context import TrainError, refuse_if_stale, run_folder
+from phalanx.train.context import TrainError, get_context, refuse_if_stale, run_folder
 from phalanx.train.locations import Location, full_name, is_local, open_location
 
 FORMAT = 1
@@ -30,7 +30,7 @@ class Stored(NamedTuple):
 class Store:
     def __init__(self, location: Location | None, names: str) -> None:
         """`names` is a pattern for this kind of checkpoint. Nothing else in the folder is ever touched."""
-        self.files, self._root = open_location(run_folder().checkpoint_dir if location is None else location)
+        self.files, self._root = open_location(get_context().get_storage() if location is None else location)
         self._names = re.compile(names)
 
     def path(self, *parts: str) -> str:

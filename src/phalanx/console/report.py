@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import TextIO
 
-from phalanx.cli.terminal import STATE_COLOURS, paint, print_fields
+from phalanx.console.terminal import STATE_COLOURS, paint, print_fields
 from phalanx.record.files import Json
 from phalanx.record.job import Job
 from phalanx.record.outcome import Cause, State

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TextIO
 
-from phalanx.cli import terminal
+from phalanx.console import terminal
 from phalanx.record.outcome import State
 from phalanx.runs.logs import Event, Line, LogReader, Source
 from phalanx.runs.run import Patience, Run
@@ -17,12 +17,16 @@ _LONGEST_BAR_PAUSE = 30.0
 
 
 class LogPrinter:
-    def __init__(self, stream: TextIO, nodes: int, labels: bool = True, as_json: bool = False) -> None:
+    def __init__(
+        self, stream: TextIO, nodes: int, labels: bool = True, as_json: bool = False, prefix: str = ""
+    ) -> None:
+        """A `prefix` tells this run's lines from those of others, among which no bar can be redrawn."""
+        self._prefix = prefix
         self._stream = stream
         self._nodes = nodes
         self._labels: dict[Source, str] | None = {} if labels else None
         self._as_json = as_json
-        self._interactive = terminal.is_interactive(stream) and not as_json
+        self._interactive = terminal.is_interactive(stream) and not (as_json or prefix)
         self._bars: dict[Source, Line] = {}
         self._bar_due: dict[Source, tuple[float, float]] = {}
         self._rows_drawn = 0
@@ -100,7 +104,9 @@ class LogPrinter:
             node = [f"node {source.node}"] if self._nodes > 1 or source.kind == "node" else []
             role = {"rank": [f"rank {source.rank}"], "setup": ["setup"], "node": []}[source.kind]
             colour = _COLOURS[(source.node if source.rank is None else source.rank) % len(_COLOURS)]
-            self._labels[source] = terminal.paint(f"[{' '.join(node + role)}]", colour, self._stream) + " "
+            self._labels[source] = (
+                terminal.paint(f"[{self._prefix}{' '.join(node + role)}]", colour, self._stream) + " "
+            )
         return self._labels[source]
 
     def _show_bars(self) -> None:

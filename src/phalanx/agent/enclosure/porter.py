@@ -1,0 +1,96 @@
+"""What stays outside an enclosure. Each tool treats signals and pipes its own way, so all go through a socket.
+
+Inward go signals' numbers, or `FOR_GOOD`; outward go heartbeats.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from phalanx.agent import EXIT_REPLACE_ME, LEAVING_SIGNALS, processes
+from phalanx.agent.enclosure import commands
+from phalanx.record.folder import Launch
+from phalanx.record.job import CHECKPOINT_VARIABLE
+from phalanx.record.outcome import Cause, Kind, Outcome, State
+
+FOR_GOOD = 0
+SOCKET = "porter"
+_TOOLS_OWN = ("APPTAINER_", "SINGULARITY_")
+_TICK = 0.05
+_TIME_TO_CLEAN_UP = 10.0
+
+
+def run(launch: Launch, arguments: list[str], scratch: Path, lifeline: int | None, who: str) -> int:
+    job, inward = launch.job(), bytearray()
+    for number in LEAVING_SIGNALS:
+        signal.signal(number, lambda number, _: inward.append(number))
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    processes.adopt_orphans()
+    if os.path.isabs(checkpoints := job.env.get(CHECKPOINT_VARIABLE, "")) and not job.mounts_over(checkpoints):
+        os.makedirs(checkpoints, exist_ok=True)
+    os.environ.update({name: value for name, value in job.env.items() if name.startswith(_TOOLS_OWN)})
+    inside = [*commands.runtime(job, launch), *arguments, f"--enclosed={scratch}"]
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(scratch / SOCKET))
+        listener.listen()
+        try:
+            enclosure = _start([*commands.prefix(job, launch, scratch, os.environ), *inside], shielded=not job.image)
+        except OSError as error:
+            return _fail(launch, f"{who}: could not start {job.enclosure}: {error.strerror}")
+        while not select.select([listener], [], [], _TICK)[0]:
+            if inward or launch.kill_file.exists() or launch.cancel_file.exists():
+                processes.sweep(patience=2)
+                return EXIT_REPLACE_ME
+            if (code := _reap(enclosure)) is not None:
+                return _fail(launch, f"{who}: {commands.tool(job)} exited with code {code} before the agent started")
+        with listener.accept()[0] as agent:
+            _relay(agent, inward, lifeline)
+    if launch.result_file.exists():
+        launch.forget_secrets()
+    deadline = time.monotonic() + _TIME_TO_CLEAN_UP
+    while _reap(enclosure) is None and time.monotonic() < deadline:
+        time.sleep(_TICK / 5)
+    return 0 if launch.result() else EXIT_REPLACE_ME
+
+
+def _start(command: list[str], shielded: bool) -> "subprocess.Popen[bytes]":
+    """bubblewrap would die of the SIGTERM that Slurm sends to every process, and take the agent with it."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, LEAVING_SIGNALS if shielded else [])
+    try:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _reap(enclosure: "subprocess.Popen[bytes]") -> int | None:
+    """Its exit code. Adopted helpers are reaped too: Podman waits for them to be gone."""
+    enclosure.returncode = dict(processes.reap()).get(enclosure.pid, enclosure.returncode)
+    return enclosure.returncode
+
+
+def _relay(agent: socket.socket, inward: bytearray, lifeline: int | None) -> None:
+    with contextlib.suppress(ConnectionError):
+        while True:
+            while inward:
+                agent.sendall(bytes([inward.pop(0)]))
+            if not select.select([agent], [], [], _TICK)[0]:
+                continue
+            if not agent.recv(4096):
+                return
+            try:
+                if lifeline is not None:
+                    os.write(lifeline, b".")
+            except BrokenPipeError:
+                inward.append(FOR_GOOD)
+                lifeline = None
+
+
+def _fail(launch: Launch, message: str) -> int:
+    cause = Cause(Kind.CHECK_FAILED, message, detail=launch.last_of_log())
+    launch.conclude(Outcome(State.FAILED, time.time(), cause))
+    return 1

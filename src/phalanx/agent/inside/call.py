@@ -1,0 +1,53 @@
+"""The command of a job that is a Python function. It leaves the return value, or the exception, beside the logs."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from phalanx.agent.secrets import Mask
+from phalanx.record.folder import RunFolder
+
+
+def main() -> None:
+    run = RunFolder(Path(os.environ["PHALANX_RUN_DIR"]))
+    attempt, launch = run.attempt(int(os.environ["PHALANX_ATTEMPT"])), run.launches()[-1]
+    job, rank = launch.job(), int(os.environ.get("RANK", os.environ["NODE_RANK"]))
+    assert job.call
+    sys.path[:0] = [str(launch.runtime_dir / "vendor"), *(str(run.work_dir / each) for each in job.call["path"])]
+    import cloudpickle
+
+    mask = Mask(os.environ.get(name, "") for name in job.secrets)
+    try:
+        function, arguments, keywords = cloudpickle.loads(run.launch(1).call_file.read_bytes())
+        value = function(*arguments, **keywords)
+    except Exception as error:
+        try:
+            if mask.hide(pickled := cloudpickle.dumps(error)) == pickled:
+                _write(attempt.raised_file(rank), pickled)
+        except Exception:
+            pass  # Its traceback is on record all the same.
+        raise
+    if rank == 0:
+        _write(attempt.returned_file, _pickled(value))
+
+
+def _pickled(value: Any) -> bytes:
+    """Work that is done must not fail for its last line."""
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps({"value": value}))
+    except Exception as error:
+        print(f"phalanx: warning: the return value cannot be pickled: {error}", file=sys.stderr)
+        return bytes(cloudpickle.dumps({"problem": str(error)}))
+
+
+def _write(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""A launch's secrets: reading their private file, and keeping their values out of all that is recorded."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from phalanx.record.files import read_json
+from phalanx.record.folder import Launch
+
+SHORTEST_MASKED = 4
+"""Masking anything shorter would garble logs, and the gaps would give the value away."""
+_STARS = b"***"
+
+
+class Secrets(NamedTuple):
+    env: dict[str, str]
+    registry_login: str | None = None
+
+
+def load(launch: Launch) -> Secrets:
+    """Empty if the file is gone."""
+    stored = read_json(launch.secrets_file) or {}
+    return Secrets(stored.get("env", {}), stored.get("registry_login"))
+
+
+class Mask:
+    def __init__(self, values: Iterable[str]) -> None:
+        # Line by line, since a terminal or a logger may change a key file's line ends.
+        lines = [line.strip() for value in values for line in value.splitlines()]
+        spellings = {each for line in lines for each in (line, repr(line)[1:-1], json.dumps(line)[1:-1])}
+        self._forms = sorted((_bytes(each) for each in spellings if len(each) >= SHORTEST_MASKED), key=len)[::-1]
+        self._pattern = re.compile(b"|".join(map(re.escape, self._forms)))
+
+    def __bool__(self) -> bool:
+        return bool(self._forms)
+
+    def hide(self, data: bytes) -> bytes:
+        return self._pattern.sub(_STARS, data) if self else data
+
+    def hide_in(self, value: Any) -> Any:
+        """In every text of a JSON value."""
+        if isinstance(value, str):
+            return self.hide(_bytes(value)).decode(errors="surrogatepass")
+        if isinstance(value, dict):
+            return {key: self.hide_in(each) for key, each in value.items()}
+        return list(map(self.hide_in, value)) if isinstance(value, list) else value
+
+    def split(self, data: bytes) -> tuple[bytes, bytes]:
+        """What can be shown, masked; and the end, which the next write may turn into a secret."""
+        if not self:
+            return data, b""
+        nearest = max(len(data) - len(self._forms[0]), data.rfind(b"\n")) + 1
+        starts = (at for at in range(nearest, len(data)) if self._may_go_on(data[at:]))
+        cut = next(starts, len(data))
+        for found in self._pattern.finditer(data):
+            if found.start() < cut < found.end():
+                cut = found.start()
+        return self.hide(data[:cut]), data[cut:]
+
+    def _may_go_on(self, end: bytes) -> bool:
+        return any(len(form) > len(end) and form.startswith(end) for form in self._forms)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

@@ -1,0 +1,32 @@
+"""The process on which a launch depends, known by its host, id and time of birth."""
+
+import socket
+
+from phalanx.agent import processes
+from phalanx.record.files import Json, create_json, read_json, write_json
+from phalanx.record.folder import Launch
+
+
+def describe(pid: int) -> Json:
+    process = processes.look_up(pid)
+    return {"host": socket.gethostname(), "pid": pid, "birth": process.birth if process else ""}
+
+
+def record(launch: Launch, pid: int) -> None:
+    """Both the client and the keeper call this, so that it is done even if the client is killed."""
+    create_json(launch.handle_file, describe(pid))
+
+
+def is_alive(handle: Json) -> bool:
+    return processes.is_alive(handle["pid"], handle["birth"])
+
+
+def hold(launch: Launch, pid: int, reason: str) -> None:
+    """Say that a process of this machine has yet to submit or release the launch."""
+    write_json(launch.held_file, {**describe(pid), "reason": reason})
+
+
+def why_held(launch: Launch) -> str | None:
+    """None once its holder is dead. One on another host that shares this home is taken to be alive."""
+    holder = read_json(launch.held_file)
+    return holder["reason"] if holder and (holder["host"] != socket.gethostname() or is_alive(holder)) else None

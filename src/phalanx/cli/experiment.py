@@ -1,0 +1,100 @@
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from phalanx.cli import options
+from phalanx.console import terminal
+from phalanx.errors import PhalanxError
+from phalanx.record.words import duration
+
+if TYPE_CHECKING:
+    from phalanx.experiment.experiment import Experiment
+    from phalanx.job.spec import JobSpec
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Sweeps, and experiments made in Python.")
+_Name = Annotated[str, typer.Argument(metavar="EXPERIMENT", help='An id, a title, or "last".')]
+
+
+@app.command()
+def ls(as_json: options.AsJson = False) -> None:
+    """List experiments, newest first."""
+    from phalanx.experiment import catalog
+
+    listed = []
+    for name in reversed(catalog.ids()):
+        try:
+            record = catalog.load(name)
+            listed.append({"id": name, "title": record.title, "created": record.created, "tasks": len(record.tasks)})
+        except PhalanxError as error:
+            terminal.warning(str(error))
+    if as_json:
+        return terminal.print_json(listed)
+    ago = [duration(round(time.time() - float(str(each["created"])))).split()[0] + " ago" for each in listed]
+    rows = [(str(each["id"]), str(each["tasks"]), when) for each, when in zip(listed, ago, strict=True)]
+    return terminal.print_table(("ID", "TASKS", "CREATED"), rows)
+
+
+@app.command()
+def status(
+    name: _Name = "last", metric: options.Metric = None, mode: options.Mode = None, as_json: options.AsJson = False
+) -> None:
+    """Print its tasks, ranked by a metric."""
+    from phalanx.experiment import catalog, ranking
+
+    rows = _find(name).ranking(metric, mode)
+    return terminal.print_json(rows) if as_json else ranking.print_rows(rows, metric or catalog.find(name).metric)
+
+
+@app.command()
+def wait(name: _Name = "last") -> None:
+    """Wait for all its tasks. Exits with 1 unless all succeeded."""
+    raise typer.Exit(0 if _find(name).wait() else 1)
+
+
+@app.command()
+def cancel(name: _Name) -> None:
+    """Stop all its tasks, and wait for them."""
+    (experiment := _find(name)).cancel()
+    experiment.wait()
+
+
+@app.command()
+def rm(name: _Name) -> None:
+    """Delete it with all its runs."""
+    from phalanx.experiment import catalog
+    from phalanx.home import runs_dir
+    from phalanx.runs.run import Run, statuses
+
+    if len(catalog.titled(name)) > 1:
+        raise PhalanxError(f"Several experiments have the title {name}. Give one's id, from `phalanx experiment ls`.")
+    record = catalog.find(name)
+    runs = [Run.open(folder) for task in record.tasks if (folder := runs_dir() / task.run).is_dir()]
+    if any(each.state.live for each in statuses(runs)):
+        raise PhalanxError(f"{record.id} is still at work. Cancel it first.")
+    for run in runs:
+        run.remove()
+    record.delete()
+    print(f"Removed {record.id}")
+
+
+def sweep(spec: "JobSpec", axes: list[str], metric: str | None, mode: str | None) -> "Experiment":
+    from phalanx.experiment import grids
+    from phalanx.experiment.experiment import Experiment
+    from phalanx.job import commands
+    from phalanx.job.spec import build
+
+    command = commands.to_arguments(spec.command)
+    experiment = Experiment(name := spec.name or commands.default_name(command))
+    experiment.rank_by(metric, mode or "min")
+    values = spec.model_dump(exclude_unset=True) | {"command": command}
+    for point in grids.points(grids.parse(axes)):
+        experiment.add_spec(build(grids.fill_in(values, point), lambda key: f"the sweep's {key}"), name, point)
+    return experiment
+
+
+def _find(name: str) -> "Experiment":
+    from phalanx.experiment import catalog
+    from phalanx.experiment.experiment import Experiment
+
+    return Experiment.from_id(catalog.find(name).id)

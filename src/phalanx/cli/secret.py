@@ -1,0 +1,56 @@
+import getpass
+import sys
+from typing import Annotated
+
+import typer
+
+from phalanx.cli import options
+from phalanx.console import terminal
+from phalanx.errors import PhalanxError
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Keep tokens and keys for jobs to use by name.")
+_Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+@app.command("set", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def set_secret(ctx: typer.Context, name: _Name) -> None:
+    """Save a value from a hidden prompt or standard input. `run --secret NAME` makes it a variable of the job."""
+    from phalanx.agent.secrets import SHORTEST_MASKED
+    from phalanx.storage import secrets
+
+    secrets.require_name(name)
+    if ctx.args:
+        raise PhalanxError(
+            "Nothing was saved: other users can see arguments. Type the value at the prompt, or pipe it."
+        )
+    try:
+        typed = getpass.getpass(f"{name}: ") if sys.stdin.isatty() else None
+        value = typed if typed is not None else sys.stdin.buffer.read(secrets.LARGEST + 8).decode("utf-8-sig")
+    except UnicodeError:
+        raise PhalanxError(f"Nothing was saved as {name}: it is not UTF-8 text. Encode it with base64.") from None
+    # A token loses the line end that echo or an editor gave it. A key file needs its own.
+    secrets.save(name, line if "\n" not in (line := value.rstrip("\r\n")) else value)
+    if len(line.strip()) < SHORTEST_MASKED:
+        terminal.warning(f"a value of under {SHORTEST_MASKED} characters is not masked in logs")
+    print(f"Saved {name}")
+
+
+@app.command()
+def ls(as_json: options.AsJson = False) -> None:
+    """List the secrets' names."""
+    from phalanx.storage import secrets
+
+    if as_json:
+        return terminal.print_json(secrets.names())
+    if not secrets.names():
+        return terminal.notice("no secrets yet; save one with `phalanx secret set NAME`")
+    return print(*secrets.names(), sep="\n")
+
+
+@app.command()
+def rm(name: _Name) -> None:
+    """Delete a secret. Jobs that are queued or running keep their copy."""
+    from phalanx.storage import secrets
+
+    secrets.remove(name)
+    print(f"Removed {name}")

@@ -1,0 +1,74 @@
+"""What will be submitted."""
+
+import os
+import shlex
+import sys
+from dataclasses import asdict
+
+from phalanx.console import terminal
+from phalanx.console.report import shape
+from phalanx.record.words import counted, duration, size
+from phalanx.runs.prepare import Prepared
+
+_NAMED_LEFT_OUT = 6
+
+
+def code_fields(prepared: Prepared, most: int | None = _NAMED_LEFT_OUT) -> list[tuple[str, str]]:
+    code = prepared.code
+    fields = [("code", f"{counted(len(code.files), 'file')}, {size(code.size)}" if code else "as it was frozen")]
+    if code and code.left_out:
+        more = len(code.left_out) - (most or len(code.left_out))
+        fields.append(("left out", ", ".join(code.left_out[:most]) + (f" and {more:,} more" if more > 0 else "")))
+    outward = {name: to for name, to in code.symlinks.items() if os.path.isabs(to)} if code else {}
+    if links := {**outward, **prepared.plan.job.links}:
+        fields.append(("linked", ", ".join(f"{name} -> {source}" for name, source in list(links.items())[:most])))
+    return fields
+
+
+def print_plan(prepared: Prepared, as_json: bool) -> None:
+    plan, code = prepared.plan, prepared.code
+    if as_json:
+        return terminal.print_json(
+            {
+                "name": prepared.name,
+                "target": prepared.spec.on,
+                "job": asdict(plan.job),
+                "request": plan.request,
+                "agents": plan.agents,
+                "script": plan.script,
+                "code": code and {"files": list(code.files), "bytes": code.size, "left_out": code.left_out},
+                "warnings": prepared.warnings,
+            }
+        )
+    job = plan.job
+    times = {key: value for key, value in asdict(job).items() if key.endswith(("time", "timeout", "warning", "grace"))}
+    fields = [
+        ("command", f"the function {job.call['name']}" if job.call else shlex.join(job.command)),
+        (
+            "launcher",
+            job.launcher + (", cold" if job.no_preload else "".join(f", preloading {m}" for m in job.preload)),
+        ),
+        ("modules", " ".join(job.modules)),
+        ("environment", job.environment or (f"built from {job.requirements}" if job.requirements else "")),
+        ("setup", (job.setup or "").strip()),
+        ("env", "\n".join(f"{name}={shlex.quote(value)}" for name, value in job.env.items())),
+        ("secrets", ", ".join(v if v == name else f"{v} from {name}" for v, name in job.secrets.items())),
+        ("image", f"{job.image}, by {job.enclosure}" if job.image else ""),
+        ("mounts", "\n".join(f"{m.source} at {m.path}{', read-only' * m.read_only}" for m in job.mounts)),
+        ("datasets", "\n".join(f"{name}={location}" for name, location in job.datasets.items())),
+        ("budgets", f"{counted(job.max_restarts, 'restart')}, {counted(job.max_preemptions, 'preemption')}"),
+        (
+            "limits",
+            ", ".join(f"{key.replace('_', ' ')} {duration(t)}" for key, t in times.items() if t is not None),
+        ),
+        ("from", job.source_dir or ""),
+        *code_fields(prepared, most=None),
+        ("submit", shlex.join(plan.request)),
+        ("agents", "\n".join(map(shlex.join, plan.agents))),
+    ]
+    print(f"Dry run of {prepared.name} on {prepared.spec.on}, {shape(job)}. Nothing was submitted.")
+    kept = ("from", "code", "left out", "linked", "submit")
+    terminal.print_fields(
+        [(label, text) for label, text in fields if text and (label in kept or not job.as_is)], sys.stdout
+    )
+    return print(f"\n{plan.script}", end="") if plan.script else None

@@ -1,0 +1,208 @@
+"""Where and how a task runs, in NeMo-Run's terms."""
+
+import copy
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from phalanx.backends import targets
+from phalanx.backends.targets import Target
+from phalanx.errors import PhalanxError
+from phalanx.job.sbatch import options as sbatch_options
+from phalanx.job.sbatch.header import Directive
+from phalanx.job.sbatch.notes import Notes, Weight
+from phalanx.job.sbatch.resources import Resources
+from phalanx.record.files import Json
+
+_Self = TypeVar("_Self", bound="Executor")
+
+
+@dataclass(kw_only=True, slots=True)
+class Executor:
+    """Any target, by its name. `options` takes every key of a job file, such as `hang_timeout` or `links`."""
+
+    on: str = "local"
+    nodes: int | None = None
+    ntasks_per_node: int | None = None
+    gpus_per_node: int | None = None
+    launcher: str | None = None
+    retries: int | None = None
+    env_vars: Mapping[str, object] = field(default_factory=dict)
+    secret_vars: Mapping[str, str] | Sequence[str] = ()
+    """Secrets' names, or for each variable its secret's name."""
+    mounts: Sequence[str | Mapping[str, Any]] = ()
+    """Each is "SOURCE:PATH[:ro]", or has `path`, `mount_path` and perhaps `read_only`."""
+    pre_launch_commands: Sequence[str] = ()
+    container_image: str | None = None
+    image_pull_secrets: Sequence[str] = ()
+    shared_memory_size: int | None = None
+    """In MiB."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def clone(self: _Self) -> _Self:
+        return copy.deepcopy(self)
+
+    def target(self) -> Target:
+        return targets.find(self.on)
+
+    def keys(self) -> Json:
+        """Of the job spec."""
+        pull_secrets = _listed(self.image_pull_secrets)
+        if len(pull_secrets) > 1:
+            raise PhalanxError("A job has one image, so give one of image_pull_secrets.")
+        values = {
+            "on": self.on,
+            "nodes": self.nodes,
+            "procs_per_node": self.ntasks_per_node,
+            "gpus_per_node": self.gpus_per_node,
+            "launcher": self.launcher,
+            "max_restarts": self.retries,
+            "env": {name: str(value) for name, value in self.env_vars.items()},
+            "secrets": dict(self.secret_vars) if isinstance(self.secret_vars, Mapping) else _listed(self.secret_vars),
+            "mounts": list(map(_mount, _listed(self.mounts))),
+            "setup": "\n".join(_listed(self.pre_launch_commands)),
+            "image": self.container_image,
+            "image_pull_secret": next(iter(pull_secrets), None),
+            "shm_size": self.shared_memory_size and f"{self.shared_memory_size}M",
+        }
+        return merged({key: value for key, value in values.items() if value or value == 0}, self.options)
+
+
+@dataclass(kw_only=True, slots=True)
+class LocalExecutor(Executor):
+    """This machine, with the nodes emulated."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalTunnel:
+    """This machine is the login host. `job_dir` is the run root."""
+
+    job_dir: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSHTunnel(LocalTunnel):
+    """Keys, ports and jump hosts are taken from ~/.ssh/config."""
+
+    host: str
+    user: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class SlurmExecutor(Executor):
+    """The fields are sbatch's options, and are read as in a batch script."""
+
+    on: str = "slurm"
+    tunnel: LocalTunnel | None = None
+    account: str | None = None
+    partition: str | None = None
+    qos: str | None = None
+    time: str | int | None = None
+    constraint: str | None = None
+    exclude: str | None = None
+    gres: str | None = None
+    gpus_per_task: int | None = None
+    cpus_per_task: int | None = None
+    cpus_per_gpu: int | None = None
+    mem: str | int | None = None
+    mem_per_cpu: str | int | None = None
+    mem_per_gpu: str | int | None = None
+    exclusive: bool | str | None = None
+    comment: str | None = None
+    additional_parameters: Mapping[str, Any] = field(default_factory=dict)
+    container_mounts: Sequence[str] = ()
+    """Unlike `mounts`, their sources are the cluster's own paths."""
+    setup_lines: str | None = None
+
+    def target(self) -> Target:
+        target = targets.find(self.on)
+        if target.place.backend != "slurm":
+            raise PhalanxError(f"The target {self.on} is not Slurm. Use Executor(on={self.on!r}).")
+        if self.tunnel is None:
+            return target
+        host = (
+            "@".join(filter(None, [self.tunnel.user, self.tunnel.host])) if isinstance(self.tunnel, SSHTunnel) else None
+        )
+        return replace(target, place=targets.checked_place("slurm", host, self.tunnel.job_dir, target.place.python))
+
+    def keys(self) -> Json:
+        given = {name: getattr(self, name) for name in _SBATCH_FIELDS} | dict(self.additional_parameters)
+        given |= {
+            "nodes": self.nodes or 1,
+            "gpus_per_node": self.gpus_per_node,
+            "ntasks_per_node": self.ntasks_per_node,
+        }
+        if given["ntasks_per_node"] is None and not self.gpus_per_task:
+            given["ntasks_per_node"] = _resources(given | {"cpus_per_task": None}).layout(1).gpus_per_node or None
+        resources = _resources(given)
+        layout, site = resources.layout(1), resources.site_keys()
+        for note in resources.notes.of(Weight.UNTRANSLATED):
+            raise resources.notes.mistake(0, note.text)
+        memory = layout.megabytes
+        values = site | {
+            "gpus_per_node": layout.gpus_per_node or None,
+            "gpu_type": layout.gpu_type,
+            "cpus_per_proc": layout.cpus_per_node and max(1, layout.cpus_per_node // layout.tasks_per_node),
+            "memory": None if memory is None else sbatch_options.spell_memory(memory),
+            "mounts": [f"host:{each}" if ":" in each else f"host:{each}:{each}" for each in self.container_mounts],
+            "setup": self.setup_lines,
+        }
+        return merged({key: value for key, value in values.items() if value not in (None, [])}, Executor.keys(self))
+
+
+_SBATCH_FIELDS = (
+    *("account", "partition", "qos", "time", "constraint", "exclude", "gres", "gpus_per_task", "cpus_per_task"),
+    *("cpus_per_gpu", "mem", "mem_per_cpu", "mem_per_gpu", "exclusive", "comment"),
+)
+
+
+def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> Json:
+    """The second overrides the first, but adds to its variables, lists and set-up."""
+    values = {**first, **second}
+    for key in first.keys() & second.keys() - {"command"}:
+        if key == "setup":
+            values[key] = "\n".join([*_listed(first[key]), *_listed(second[key])])
+        elif key == "secrets" or isinstance(first[key], list):
+            values[key] = [*_listed(first[key]), *_listed(second[key])]
+        elif isinstance(first[key], Mapping) and isinstance(second[key], Mapping):
+            values[key] = {**first[key], **second[key]}
+    return values
+
+
+def with_own_python(values: Json, target: Target) -> Json:
+    """A notebook's kernel is often not the Python on the PATH, and it is the one that its user means."""
+    folder, found = os.path.dirname(sys.executable), shutil.which("python") or shutil.which("python3") or ""
+    given = target.defaults | values
+    if target.place.host or given.get("image") or os.path.dirname(found) == folder or "PATH" in given.get("env", {}):
+        return values
+    return merged({"env": {"PATH": os.pathsep.join([folder, os.environ.get("PATH", "")])}}, values)
+
+
+def _resources(given: Mapping[str, Any]) -> Resources:
+    notes = Notes("SlurmExecutor")
+    wanted = {
+        name.replace("_", "-"): value for name, value in given.items() if value is not None and value is not False
+    }
+    try:
+        found = sbatch_options.parse([f"--{k}" if value is True else f"--{k}={value}" for k, value in wanted.items()])
+    except ValueError as error:
+        raise notes.mistake(0, str(error).rstrip("?")) from None
+    return Resources({name: Directive(value, 0) for name, value in found}, notes)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [f"{key}={each}" for key, each in value.items()]
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _mount(mount: str | Mapping[str, Any]) -> str:
+    if isinstance(mount, str):
+        return mount
+    if not {"path", "mount_path"} <= mount.keys() <= {"path", "mount_path", "read_only"}:
+        raise PhalanxError(f'A mount has "path", "mount_path" and perhaps "read_only", not {shlex.join(mount)}.')
+    return f"{mount['path']}:{mount['mount_path']}{':ro' * bool(mount.get('read_only'))}"

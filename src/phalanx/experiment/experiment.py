@@ -1,0 +1,357 @@
+"""Tasks that are submitted together, and can be found again."""
+
+import graphlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from phalanx.backends.targets import Target
+from phalanx.console import terminal
+from phalanx.console.plan import code_fields, print_plan
+from phalanx.console.printer import LogPrinter
+from phalanx.errors import PhalanxError
+from phalanx.experiment import catalog as records
+from phalanx.experiment import grids, pickling, returns, tasks, watching
+from phalanx.experiment import ranking as table
+from phalanx.experiment.executors import Executor, LocalExecutor, merged, with_own_python
+from phalanx.experiment.tasks import Partial, Script
+from phalanx.home import runs_dir
+from phalanx.job.spec import JobSpec, build
+from phalanx.memory import remembering
+from phalanx.record.files import Json
+from phalanx.record.outcome import State
+from phalanx.record.words import counted
+from phalanx.runs import batch
+from phalanx.runs.logs import Line, LogReader
+from phalanx.runs.prepare import Call, Prepared, prepare
+from phalanx.runs.run import Run, statuses
+
+Task = Script | Partial | str | Callable[[], Any]
+Names = str | Sequence[str | Sequence[str]] | None
+_FIELDS = {"procs_per_node": "ntasks_per_node", "env": "env_vars", "secrets": "secret_vars", "max_restarts": "retries"}
+
+
+@dataclass(frozen=True)
+class _Added:
+    spec: JobSpec
+    target: Target | None
+    call: Call | None
+    dependencies: list[str]
+    tail_logs: bool = False
+    parameters: Json = field(default_factory=dict)
+
+
+class Experiment:
+    """The current folder is frozen once, at `run`, for all tasks. The `with` is optional."""
+
+    def __init__(self, title: str, executor: Executor | None = None) -> None:
+        self._record = records.Record(records.new_id(title), title)
+        self._executor = executor or LocalExecutor()
+        self._added: dict[str, _Added] = {}
+
+    @classmethod
+    def from_id(cls, id: str) -> "Experiment":
+        return cls._of(records.load(id))
+
+    @classmethod
+    def from_title(cls, title: str) -> "Experiment":
+        """The newest that has it."""
+        if not (found := records.titled(title)):
+            raise PhalanxError(f"No experiment has the title {title}. `phalanx experiment ls` lists them.")
+        return cls.from_id(found[-1])
+
+    @classmethod
+    def catalog(cls, title: str = "") -> list[str]:
+        """Ids, oldest first."""
+        return records.titled(title) if title else records.ids()
+
+    @classmethod
+    def _of(cls, record: records.Record) -> "Experiment":
+        experiment = cls(record.title)
+        experiment._record = record
+        return experiment
+
+    @property
+    def id(self) -> str:
+        return self._record.id
+
+    @property
+    def title(self) -> str:
+        return self._record.title
+
+    def __repr__(self) -> str:
+        return f"<Experiment {self.id}: {counted(len(self._record.tasks or self._added), 'task')}>"
+
+    def __enter__(self) -> "Experiment":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        """`run` has already waited, unless it was told to detach."""
+
+    def add(
+        self,
+        task: Task,
+        executor: Executor | None = None,
+        name: str = "",
+        *,
+        tail_logs: bool = False,
+        dependencies: Names = None,
+    ) -> str:
+        """Returns the task's name. The task and its executor are taken as they are now."""
+        return self._add_task(_as_task(task), executor, name, dependencies, tail_logs, {})
+
+    def sweep(
+        self,
+        task: Task,
+        grid: Mapping[str, Iterable[Any]],
+        executor: Executor | None = None,
+        name: str = "",
+        *,
+        metric: str | None = None,
+        mode: str = "min",
+        dependencies: Names = None,
+    ) -> list[str]:
+        """Add a task for each point of `grid`. A function gets it as keywords, a script as `{lr}` or `--lr=VALUE`."""
+        self.rank_by(metric, mode)
+        task = _as_task(task)
+        return [
+            self._add_task(tasks.at_point(task, point), executor, name, dependencies, False, point)
+            for point in grids.points(grid)
+        ]
+
+    def add_spec(self, spec: JobSpec, name: str, parameters: Json) -> str:
+        """For a job that a file or the command line has already described."""
+        return self._keep(name, _Added(spec, None, None, [], parameters=parameters))
+
+    def rank_by(self, metric: str | None, mode: str = "min") -> None:
+        table.require_mode(mode)
+        if metric:
+            self._record.metric, self._record.mode = metric, mode
+
+    def dryrun(self) -> None:
+        """Print what would be submitted."""
+        for name, prepared in self._prepare(dry_run=True).items():
+            print_plan(prepared, as_json=False)
+            if after := self._added[name].dependencies:
+                print(f"It starts once {' and '.join(after)} succeeded.")
+
+    def run(
+        self,
+        sequential: bool = False,
+        detach: bool = False,
+        tail_logs: bool = False,
+        *,
+        max_parallel: int | None = None,
+    ) -> None:
+        """Submit all tasks and, unless told to `detach`, wait for them. A failure is printed; `result` raises it.
+
+        With `sequential`, each depends on the one that was added before it.
+        """
+        if self._record.tasks:
+            raise PhalanxError(f"The experiment {self.id} has been run. Make a new one, or `phalanx resume` a task.")
+        if max_parallel is not None and max_parallel < 1:
+            raise PhalanxError(f"At least 1 task must run at a time, not {max_parallel}.")
+        for earlier, later in zip(self._added, list(self._added.values())[1:] if sequential else [], strict=False):
+            later.dependencies.append(earlier)
+        self._submit(self._prepare(dry_run=False), max_parallel)
+        if detach:
+            return terminal.notice(f"see how it goes with `phalanx experiment status {self.id}`")
+        try:
+            self._wait([name for name, each in self._added.items() if tail_logs or each.tail_logs], None)
+        except KeyboardInterrupt:
+            self._interrupted()
+            raise
+        return None
+
+    def wait(self, timeout: float | None = None, tail_logs: bool = False) -> bool:
+        """Until all tasks have ended, and then print their table. Returns whether all succeeded."""
+        return self._wait(list(self._runs()) if tail_logs else [], timeout)
+
+    def status(self, return_dict: bool = False) -> dict[str, Json] | None:
+        """Print a table, or return for each task what `phalanx status --json` begins with."""
+        if not return_dict:
+            table.print_rows(self.ranking(), self._record.metric)
+            return None
+        runs = self._runs()
+        found = zip(runs, statuses(list(runs.values())), strict=True)
+        return {name: asdict(status) | {"name": name, "status": status.state} for name, status in found}
+
+    def ranking(self, metric: str | None = None, mode: str | None = None) -> list[Json]:
+        """A row for each task, best first: its `place`, `name`, `run`, `state`, `parameters`, `value` and `note`."""
+        table.require_mode(mode := mode or self._record.mode)
+        runs = self._runs()
+        found = dict(zip(runs, statuses(list(runs.values())), strict=True))
+        listed = [(task, runs.get(task.name), found.get(task.name)) for task in self._record.tasks]
+        return table.rows(listed, metric or self._record.metric, mode)
+
+    def logs(self, job_id: str, regex: str | None = None) -> None:
+        """Print what all ranks of a task have written so far."""
+        run = self.task(job_id)
+        run.status()
+        try:
+            wanted = re.compile(regex or "")
+        except re.error as error:
+            raise PhalanxError(f"{regex!r} is not a regular expression: {error}.") from None
+        reader, printer = LogReader(run), LogPrinter(sys.stdout, run.launch.job().nodes)
+        news = reader.news(even_if_stale=True)
+        printer.show(each for each in news if (wanted.search(each.text) if isinstance(each, Line) else not regex))
+        printer.close()
+        if reader.outage:
+            raise PhalanxError(f"{reader.outage} Only what was fetched before is shown.")
+
+    def cancel(self, job_id: str | None = None) -> None:
+        """One task, and so those that depend on it; or all. Nothing is deleted."""
+        # The last first, so that none starts in the place of one that has just been cancelled.
+        for run in [self.task(job_id)] if job_id else reversed(self._runs().values()):
+            run.cancel()
+
+    def result(self, job_id: str) -> Any:
+        """Wait for a task. Returns what its function returned on rank 0, or raises what the first rank to fail did."""
+        run = self.task(job_id)
+        if run.wait(say=terminal.notice).state is State.SUCCEEDED:
+            return returns.value_of(run)
+        if error := returns.exception_of(run):
+            raise error from returns.failure_of(run)
+        raise returns.failure_of(run)
+
+    def task(self, name: str) -> Run:
+        """By its name, or its run's id."""
+        runs = self._runs()
+        listed = next((each for each in self._record.tasks if name in (each.name, each.run)), None)
+        if listed is None:
+            raise PhalanxError(f"{self.id} has no task {name}. It has {', '.join(list(runs)[:12])}.")
+        if listed.name not in runs:
+            raise PhalanxError(f"The run of {name}, {listed.run}, has been removed.")
+        return runs[listed.name]
+
+    def _add_task(
+        self, task: Script | Partial, executor: Executor | None, name: str, after: Names, tail_logs: bool, point: Json
+    ) -> str:
+        executor = executor or self._executor
+        if not isinstance(executor, Executor):
+            raise PhalanxError(f"The executor must be one such as px.LocalExecutor(), not {executor!r}.")
+        if isinstance(task, Script):
+            name, call, own = name or task.name, None, task.keys()
+        else:
+            name = name or tasks.function_name(task)
+            call, own = pickling.pickle_call(name, *tasks.parts(task)), {"command": pickling.COMMAND}
+        target = executor.target()
+        values = with_own_python(merged(executor.keys(), own), target)
+        spec = build(values, lambda key: f"{name}: {_FIELDS.get(key, key)}")
+        dependencies = [each for names in _listed(after or []) for each in _listed(names)]
+        return self._keep(name, _Added(spec, target, call, dependencies, tail_logs, point))
+
+    def _keep(self, name: str, added: _Added) -> str:
+        if self._record.tasks:
+            raise PhalanxError(f"The experiment {self.id} has been run, so it takes no more tasks. Make a new one.")
+        name = grids.label(name, added.parameters) if added.parameters else name
+        while name in self._added:
+            name = f"{name}_{len(self._added)}"
+        self._added[name] = added
+        return name
+
+    def _prepare(self, dry_run: bool) -> dict[str, Prepared]:
+        """Each after those that it depends on."""
+        if not self._added:
+            raise PhalanxError(f"The experiment {self.title} has no task. Add one first.")
+        for name, added in self._added.items():
+            if unknown := [each for each in added.dependencies if each not in self._added]:
+                raise PhalanxError(f"{name} depends on {unknown[0]!r}, which is no task. Give what `add` returned.")
+        try:
+            order = list(graphlib.TopologicalSorter({n: a.dependencies for n, a in self._added.items()}).static_order())
+        except graphlib.CycleError as error:
+            cycle = " -> ".join(error.args[1])
+            raise PhalanxError(f"These tasks would wait for each other for ever: {cycle}. Remove one link.") from None
+        prepared = {}
+        with remembering():
+            for name, added in ((name, self._added[name]) for name in order):
+                spec = build(added.spec.model_dump(exclude_unset=True) | {"name": name}, lambda key: f"a task's {key}")
+                prepared[name] = prepare(spec, Path.cwd(), dry_run, added.target, added.call)
+        for text in dict.fromkeys(text for each in prepared.values() for text in each.warnings):
+            terminal.warning(text)
+        return prepared
+
+    def _submit(self, prepared: dict[str, Prepared], limit: int | None) -> None:
+        ids = {name: each.plan.launch.run.id for name, each in prepared.items()}
+        entries = [
+            batch.Entry(each, [ids[other] for other in dict.fromkeys(self._added[name].dependencies)])
+            for name, each in prepared.items()
+        ]
+        swept = [prepared[name] for name, added in self._added.items() if added.parameters]
+        if limit is None and swept and all(each.backend.stops_with_client for each in swept):
+            limit = max(1, (os.cpu_count() or 1) // max(each.plan.job.world_size for each in swept))
+        self._record.tasks = [
+            records.Listed(name, ids[name], added.dependencies, {k: str(v) for k, v in added.parameters.items()})
+            for name, added in self._added.items()
+        ]
+        self._record.save()
+        try:
+            batch.submit(entries, limit, self.id, terminal.notice)
+        except BaseException:
+            if not self._runs():
+                self._record.delete()
+                self._record.tasks = []
+            raise
+        at_once = f", {limit} at a time" if limit and limit < len(entries) else ""
+        code = "; ".join(f"{label} {text}" for label, text in code_fields(entries[0].prepared))
+        terminal.notice(f"experiment {self.id}: {counted(len(entries), 'task')}{at_once}; {code}")
+
+    def _runs(self) -> dict[str, Run]:
+        """Those that have not been removed."""
+        if not self._record.tasks:
+            raise PhalanxError(f"The experiment {self.title} has not been run yet. Call `run` first.")
+        folders = {task.name: runs_dir() / task.run for task in self._record.tasks}
+        return {name: Run.open(folder) for name, folder in folders.items() if folder.is_dir()}
+
+    def _wait(self, tailed: list[str], timeout: float | None) -> bool:
+        if not watching.watch(self._runs(), tailed, timeout):
+            raise TimeoutError(f"The experiment {self.id} is still at work.")
+        rows = self.ranking()
+        if len(rows) > 1 or self._record.metric:
+            table.print_rows(rows, self._record.metric)
+        failed = [row for row in rows if row["state"] in (State.FAILED, State.UNKNOWN)]
+        if failed:
+            terminal.notice(f"{len(failed)} of {len(rows)} did not succeed; see `phalanx why {failed[0]['run']}`")
+        return all(row["state"] == State.SUCCEEDED for row in rows)
+
+    def _interrupted(self) -> None:
+        if all(run.backend.stops_with_client for run in self._runs().values()):
+            terminal.notice("cancelling")
+            self.cancel()
+        else:
+            terminal.notice(f"the tasks go on; stop them with `phalanx experiment cancel {self.id}`")
+
+
+def run(
+    task: Task,
+    executor: Executor | None = None,
+    name: str = "",
+    *,
+    dryrun: bool = False,
+    detach: bool = False,
+    tail_logs: bool = True,
+) -> Any:
+    """One task. Returns its `result`, or with `detach` its experiment."""
+    task = _as_task(task)
+    experiment = Experiment(name or (task.name if isinstance(task, Script) else tasks.function_name(task)))
+    name = experiment.add(task, executor, name)
+    if dryrun:
+        return experiment.dryrun()
+    experiment.run(detach=detach, tail_logs=tail_logs)
+    return experiment if detach else experiment.result(name)
+
+
+def _as_task(task: Task) -> Script | Partial:
+    if isinstance(task, Script | Partial):
+        return task
+    if not (isinstance(task, str) or callable(task)):
+        raise PhalanxError(f"A task is a Script, a Partial, a command line or a function, not a {type(task).__name__}.")
+    return Script(task) if isinstance(task, str) else Partial(task)
+
+
+def _listed(names: str | Sequence[Any]) -> Sequence[Any]:
+    return names if isinstance(names, list | tuple) else [names]

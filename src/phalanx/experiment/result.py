@@ -1,0 +1,122 @@
+"""What a training run has left: metrics, checkpoints, and a return value or an error."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from phalanx.errors import PhalanxError, RunFailed
+from phalanx.experiment import ranking, returns
+from phalanx.hosts.files import HostFiles
+from phalanx.hosts.mirror import Part
+from phalanx.record.files import Json
+from phalanx.record.job import CHECKPOINT_VARIABLE
+from phalanx.record.outcome import State
+from phalanx.runs import areas
+from phalanx.runs.find import all_runs, find
+from phalanx.runs.metrics import Report, read
+from phalanx.runs.run import Run
+from phalanx.storage import s3
+
+if TYPE_CHECKING:
+    from phalanx.train import Checkpoint
+
+
+class Result:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.run_id = run.id
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> "Result":
+        """From a result's `path`, or a run's id or name."""
+        wanted = os.fspath(path).rstrip("/")
+        stored = (cls(run) for run in all_runs()[0])
+        return next((each for each in stored if each.path == wanted), None) or cls(find(Path(wanted).name))
+
+    def __repr__(self) -> str:
+        return f"Result(run_id={self.run_id!r}, metrics={self.metrics!r}, path={self.path!r})"
+
+    @property
+    def path(self) -> str:
+        """`storage_path/name`, or else the run's folder."""
+        return self._run.launch.job().env.get(CHECKPOINT_VARIABLE) or str(self._run.backend.folder(self.run_id).path)
+
+    @functools.cached_property
+    def metrics(self) -> Json:
+        """Each metric's last value, with or without a checkpoint."""
+        return ranking.last_values(self._run)
+
+    @property
+    def metrics_dataframe(self) -> Any:
+        """A row for each report of the lowest rank that reported. It needs pandas."""
+        try:
+            import pandas
+        except ImportError:
+            raise PhalanxError("metrics_dataframe needs pandas: pip install pandas") from None
+        first = min((report.rank for report in self._reports), default=0)
+        return pandas.DataFrame([report.metrics for report in self._reports if report.rank == first])
+
+    @functools.cached_property
+    def error(self) -> RunFailed | None:
+        """Its `__cause__` is the exception of the first worker to fail."""
+        if self._run.status().state is State.SUCCEEDED:
+            return None
+        error = returns.failure_of(self._run)
+        error.__cause__ = returns.exception_of(self._run)
+        return error
+
+    @property
+    def return_value(self) -> Any:
+        """Rank 0's."""
+        return None if self.error else returns.value_of(self._run)
+
+    @property
+    def checkpoint(self) -> "Checkpoint | None":
+        """The newest."""
+        return self.best_checkpoints[-1][0] if self.best_checkpoints else None
+
+    @functools.cached_property
+    def best_checkpoints(self) -> "list[tuple[Checkpoint, Json]]":
+        """All that were kept, oldest first, each with its metrics."""
+        from phalanx.train import Checkpoint
+        from phalanx.train.saving import listing
+
+        files, folder = self._storage()
+        return [(Checkpoint(path, files), values) for path, values in listing.kept(files, folder)]
+
+    @property
+    def filesystem(self) -> Any:
+        """The fsspec file system that holds the checkpoints."""
+        return self._storage()[0]
+
+    def get_best_checkpoint(self, metric: str, mode: str) -> "Checkpoint | None":
+        ranking.require_mode(mode)
+        scores = [(values.get(metric), each) for each, values in self.best_checkpoints]
+        scored = [pair for pair in scores if isinstance(pair[0], int | float) and not math.isnan(pair[0])]
+        if scores and not scored:
+            known = ", ".join(self.best_checkpoints[-1][1]) or "none"
+            raise PhalanxError(f"No checkpoint of run {self.run_id} has the metric {metric}. The newest has {known}.")
+        return (min if mode == "min" else max)(scored, key=lambda pair: float(pair[0] or 0))[1] if scored else None
+
+    @functools.cached_property
+    def _reports(self) -> list[Report]:
+        self._run.refresh(Part.METRICS, Part.HISTORY)
+        return [report for report in read(self._run.record) if not report.redone]
+
+    def _storage(self) -> tuple[Any, str]:
+        from phalanx.train.locations import open_location
+
+        job, backend = self._run.launch.job(), self._run.backend
+        location = job.env.get(CHECKPOINT_VARIABLE) or str(backend.folder(self.run_id).checkpoint_dir)
+        if location.startswith("s3://"):
+            keys = {variable: name for variable, name in job.secrets.items() if variable.startswith("AWS_")}
+            return s3.files(areas.variables(job.env, keys)), location.removeprefix("s3://")
+        if mount := job.mounts_over(location):
+            location = os.path.normpath(os.path.join(mount.source, os.path.relpath(location, mount.path)))
+        return (
+            (HostFiles(backend.host), location)
+            if backend.host.alias and "://" not in location
+            else open_location(location)
+        )

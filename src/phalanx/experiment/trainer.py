@@ -1,0 +1,158 @@
+"""Ray Train's way to start a training loop, on any target."""
+
+import hashlib
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from phalanx import backends
+from phalanx.backends.targets import Target
+from phalanx.errors import PhalanxError
+from phalanx.experiment.configs import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+from phalanx.experiment.executors import Executor, LocalExecutor, merged
+from phalanx.experiment.experiment import Experiment
+from phalanx.experiment.pickling import ByName
+from phalanx.experiment.result import Result
+from phalanx.experiment.tasks import Partial
+from phalanx.hosts.host import connect
+from phalanx.record.files import Json
+from phalanx.record.job import CHECKPOINT_VARIABLE
+from phalanx.runs.paths import Paths
+from phalanx.storage import s3, secrets
+
+_NO_LIMIT = 10**6
+
+
+@dataclass
+class TorchTrainer:
+    """Each worker joins one process group and calls the loop, with `train_loop_config` if it takes an argument."""
+
+    train_loop_per_worker: Callable[..., Any]
+    train_loop_config: Mapping[str, Any] | None = field(default=None, kw_only=True)
+    scaling_config: ScalingConfig | None = field(default=None, kw_only=True)
+    run_config: RunConfig | None = field(default=None, kw_only=True)
+    datasets: Mapping[str, str | os.PathLike[str]] | None = field(default=None, kw_only=True)
+    executor: Executor | None = field(default=None, kw_only=True)
+    """Where it runs. Default: this machine."""
+
+    def fit(self) -> Result:
+        """Follows the logs until the end. Raises `RunFailed` unless it succeeded."""
+        config, executor = self.run_config or RunConfig(), (self.executor or LocalExecutor()).clone()
+        name = config.name or str(getattr(self.train_loop_per_worker, "__name__", "train"))
+        experiment, target = Experiment(name), executor.target()
+        ours = merged(
+            _layout(self.scaling_config, executor.keys(), target) | _budgets(config.failure_config or FailureConfig()),
+            _storage(config, config.name or experiment.id, target),
+        )
+        executor.options = merged(executor.options, merged(ours, {"datasets": self._datasets()}))
+        keeping = _keeping(config.checkpoint_config or CheckpointConfig())
+        task = Partial(ByName("phalanx.train.worker:run"), self.train_loop_per_worker, self._arguments(), keeping)
+        name = experiment.add(task, executor, name)
+        experiment.run(tail_logs=True)
+        result = Result(experiment.task(name))
+        if error := result.error:
+            error.result = result
+            raise error
+        return result
+
+    def _arguments(self) -> tuple[Any, ...]:
+        loop = self.train_loop_per_worker
+        if not callable(loop) or len(parameters := inspect.signature(loop).parameters) > 1:
+            raise PhalanxError("train_loop_per_worker must be a function that takes no argument, or one dictionary.")
+        if self.train_loop_config and not parameters:
+            raise PhalanxError("The loop takes no argument, so train_loop_config would be lost. Give it one: config.")
+        return (self.train_loop_config or {},) * len(parameters)
+
+    def _datasets(self) -> dict[str, str]:
+        for name, dataset in (datasets := self.datasets or {}).items():
+            if not isinstance(dataset, str | os.PathLike):
+                raise PhalanxError(f"The dataset {name} must be Parquet, as in px.data.read_parquet(PATH_OR_URL).")
+        return {name: os.fspath(dataset) for name, dataset in datasets.items()}
+
+
+def _layout(scaling: ScalingConfig | None, asked: Json, target: Target) -> Json:
+    if scaling is None:
+        return {}
+    workers, given = scaling.num_workers, target.defaults | asked
+    if "nodes" in asked or "procs_per_node" in asked:
+        each = asked.get("procs_per_node") or max(1, workers // asked["nodes"])
+    elif scaling.placement_strategy.endswith("SPREAD"):
+        each = 1
+    else:
+        room = given.get("gpus_per_node") or _gpus_a_node(target, given) if scaling.use_gpu else workers
+        each = max(count for count in range(1, (room or workers) + 1) if workers % count == 0)
+    if each * (nodes := asked.get("nodes", workers // each)) != workers:
+        raise PhalanxError(f"{workers} workers cannot be {nodes} nodes of {each}. Change num_workers, or the executor.")
+    resources = scaling.resources_per_worker or {}
+    values = {
+        "nodes": nodes,
+        "procs_per_node": each,
+        "gpus_per_node": each * scaling.use_gpu,
+        "cpu": None if scaling.use_gpu else True,
+        "gpu_type": scaling.accelerator_type,
+        "cpus_per_proc": math.ceil(resources.get("CPU", 0)) or None,
+        "memory": f"{math.ceil(resources['memory'] * each / 2**20)}M" if resources.get("memory") else None,
+    }
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _gpus_a_node(target: Target, given: Json) -> int:
+    """0 on this machine, where all workers are one node and the plan says if there are too few."""
+    backend = backends.at(target.place)
+    if backend.stops_with_client:
+        return 0
+    named = given.get("partition", "").split(",")
+    pools = [pool for pool in backend.pools() if (pool.name in named if any(named) else pool.is_default)]
+    return min((pool.gpus // pool.nodes for pool in pools), default=0)
+
+
+def _budgets(failures: FailureConfig) -> Json:
+    counts = {"max_restarts": failures.max_failures or None, "max_preemptions": failures.max_preemption_failures}
+    values = {key: _NO_LIMIT if count == -1 else count for key, count in counts.items()}
+    return {key: value for key, value in (values | {"grace": failures.preemption_grace_s}).items() if value is not None}
+
+
+def _keeping(checkpoints: CheckpointConfig) -> Json:
+    count, metric = checkpoints.num_to_keep, checkpoints.checkpoint_score_attribute
+    if count and metric:
+        return {"keep_best": count, "metric": metric, "mode": checkpoints.checkpoint_score_order}
+    return {"keep_last": count}
+
+
+def _storage(config: RunConfig, name: str, target: Target) -> Json:
+    values: Json = {"env": dict((config.worker_runtime_env or {}).get("env_vars", {}))}
+    if config.storage_path is None:
+        return values
+    path = os.fspath(config.storage_path)
+    if config.storage_filesystem is not None:
+        path, values = f"s3://{path.removeprefix('s3://')}", merged(values, _s3_access(config.storage_filesystem))
+    elif "://" not in path:
+        paths = Paths(Path.cwd(), connect(target.place.host), dry_run=False)
+        path = paths.absolute(path, "storage_path")
+    return merged(values, {"env": {CHECKPOINT_VARIABLE: f"{path.rstrip('/')}/{name}"}})
+
+
+def _s3_access(files: Any) -> Json:
+    """Its keys must not be pickled into the run folder."""
+    if getattr(files, "type_name", None) != "s3":
+        raise PhalanxError("storage_filesystem must be a pyarrow.fs.S3FileSystem. Or give storage_path as a URL.")
+    options = files.__reduce__()[1][0]
+    endpoint = options["endpoint_override"]
+    env = {
+        s3.VARIABLES["endpoint_url"]: endpoint
+        if "://" in endpoint or not endpoint
+        else f"{options['scheme']}://{endpoint}",
+        "AWS_DEFAULT_REGION": options["region"],
+    }
+    saved = {}
+    for option, theirs in (("key", "access_key"), ("secret", "secret_key"), ("token", "session_token")):
+        if value := options[theirs]:
+            saved[s3.VARIABLES[option]] = (
+                f"s3-{option}-{hashlib.sha256(options['access_key'].encode()).hexdigest()[:8]}"
+            )
+            secrets.save(saved[s3.VARIABLES[option]], value)
+    return {"env": {name: value for name, value in env.items() if value}, "secrets": saved}

@@ -1,0 +1,79 @@
+"""A host's files as an fsspec file system."""
+
+import io
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.callbacks import DEFAULT_CALLBACK
+from fsspec.spec import AbstractBufferedFile
+
+from phalanx.hosts.download import Span, download
+from phalanx.hosts.host import Host
+
+_PIECE = 8 * 1024 * 1024
+_DRAFT = ".phalanx-upload-"
+
+
+class HostFiles(AbstractFileSystem):  # type: ignore[misc]
+    protocol = "ssh"
+    root_marker = "/"
+    cachable = False
+
+    def __init__(self, host: Host) -> None:
+        super().__init__()
+        self.host = host
+
+    def unstrip_protocol(self, name: str) -> str:
+        return self.host.spell(name)
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        return _described(path, *self.host.ask("about", path=path))
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        found = self.host.ask("listing", path=path).items()
+        entries = [_described(name, *about) for name, about in found if not os.path.basename(name).startswith(_DRAFT)]
+        return entries if detail else [each["name"] for each in entries]
+
+    def makedirs(self, path: str, exist_ok: bool = True) -> None:
+        self.host.ask("make_folder", path=path)
+
+    def rm(self, path: str, recursive: bool = True, maxdepth: int | None = None) -> None:
+        self.host.ask("remove", path=path)
+
+    def put_file(self, lpath: str, rpath: str, callback: Any = DEFAULT_CALLBACK, **_: Any) -> None:
+        with open(lpath, "rb") as file:
+            self._put(file, rpath, stat.S_IMODE(os.fstat(file.fileno()).st_mode), callback)
+
+    def pipe_file(self, path: str, value: bytes, **_: Any) -> None:
+        self._put(io.BytesIO(value), path, 0o666, DEFAULT_CALLBACK)
+
+    def _put(self, file: io.BufferedIOBase, path: str, mode: int, callback: Any) -> None:
+        """It gets its name only when it is whole."""
+        draft, offset = os.path.join(os.path.dirname(path), _DRAFT + os.urandom(6).hex()), 0
+        try:
+            while (piece := file.read(_PIECE)) or not offset:
+                self.host.ask("write", path=draft, offset=offset, data=piece)
+                callback.relative_update(len(piece))
+                offset += len(piece) or 1
+        except KeyboardInterrupt:
+            self.host.ask("remove", path=draft)
+            raise
+        self.host.ask("publish", draft=draft, path=path, mode=mode, drafts=_DRAFT)
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> "_Reader":
+        if mode != "rb":
+            raise NotImplementedError(f"{self.unstrip_protocol(path)} can be opened only for reading")
+        return _Reader(self, path, block_size=_PIECE)
+
+
+class _Reader(AbstractBufferedFile):  # type: ignore[misc]
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return b"".join(content for _, _, content in download(self.fs.host, [Span(Path(self.path), start, end)]))
+
+
+def _described(path: str, size: int, mtime: float, mode: int) -> dict[str, Any]:
+    kind = "directory" if stat.S_ISDIR(mode) else "file" if stat.S_ISREG(mode) else "link"
+    return {"name": path, "size": size, "type": kind, "mtime": mtime, "mode": mode}

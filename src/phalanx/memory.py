@@ -1,0 +1,36 @@
+"""Asking once what all runs of an experiment would ask alike."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Answer = TypeVar("_Answer")
+_answers: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("answers", default=None)
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    before = _answers.set({})
+    try:
+        yield
+    finally:
+        _answers.reset(before)
+
+
+def remembered(ask: Callable[_Arguments, _Answer]) -> Callable[_Arguments, _Answer]:
+    """Cached, but only within `remembering`: a notebook lives for days."""
+
+    @functools.wraps(ask)
+    def ask_once(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Answer:
+        answers, key = _answers.get(), (ask, repr((arguments, options)))
+        if answers is not None and key in answers:
+            return answers[key]  # type: ignore[no-any-return]
+        answer = ask(*arguments, **options)
+        if answers is not None:
+            answers[key] = answer
+        return answer
+
+    return ask_once
