@@ -71,6 +71,7 @@ def test_a_failed_first_step_cancels_the_rest(client):
         "train": "cancelled",
         "evaluate": "cancelled",
     }
+    assert "which has not succeeded" in client.refused("resume", "train")
     assert ("never started" in rows[0]["note"], (client.storage / "trail").read_text()) == (True, "")
 
 
@@ -140,7 +141,7 @@ def test_a_secret_reaches_the_ranks_and_shows_nowhere(client):
         raise ValueError(token)
     """
     client.set_secret("HF_TOKEN", token + "\r\n")
-    options = ["--secret", "HF_TOKEN", "--secret", "ALIAS=HF_TOKEN", "--setup", 'echo "$HF_TOKEN"']
+    options = ["--secret", "HF_TOKEN", "--secret", "ALIAS=HF_TOKEN", "--setup", 'set -x; echo "$HF_TOKEN"']
     shown = client.phalanx("run", *client.on, *options, "--dry-run", client.write("t.py", script)).stdout
     job = client.start(*options, "t.py")
     job.await_output("in halves")
@@ -152,7 +153,7 @@ def test_a_secret_reaches_the_ranks_and_shows_nowhere(client):
     job.release()
     job.wait(code=1)
     assert all(text in job.logs() for text in ('length 15 True "***"', "in halves ***.", "[setup] ***"))
-    assert "dummy-t0" not in shown + job.logs() + job.why() + job.stderr
+    assert "t0ken" not in shown + job.logs() + job.why() + job.stderr
     stored = (file for root in (client.run_root, client.home) for file in root.rglob("*") if file.is_file())
     assert [file for file in stored if b"dummy-t0" in file.read_bytes()] == files[1:]
 

@@ -62,6 +62,7 @@ def test_a_job_in_a_private_image_with_a_mount_a_secret_and_a_lost_node(with_reg
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
         seen = open("/etc/image-name").read(), open("/mnt/set.txt").read(), os.access("/mnt", os.W_OK)
         print(*seen, shutil.disk_usage("/dev/shm").total // 2**30, os.environ["TOKEN"], os.environ["FROM_SETUP"])
+        open(os.environ["PHALANX_STORAGE"] + "/kept", "w")
         import gated
     """
     user.copy("gated.py")
@@ -86,7 +87,7 @@ def test_a_job_in_a_private_image_with_a_mount_a_secret_and_a_lost_node(with_reg
     job.await_output("is up", 2, attempt=3)
     job.release()
     assert [each["cause"] and each["cause"]["kind"] for each in job.wait()["history"]][::2] == ["preempted", None]
-    assert os.listdir(user.run_root / ".secrets") == []
+    assert (os.listdir(user.run_root / ".secrets"), (user.storage / "kept").exists()) == ([], True)
     assert (
         user.driver(f"print(px.run(lambda: open('/etc/image-name').read(), here(container_image='{IMAGE}')))")
         == "tiny\n"

@@ -85,6 +85,20 @@ def test_a_sweep_of_a_function_is_ranked_by_what_it_returns(at_home):
     ]
 
 
+def test_a_coroutine_is_awaited_and_a_sweep_fills_in_an_executors_variables(at_home):
+    async def note():
+        open(os.environ["PHALANX_STORAGE"] + "/seen", "w").close()
+
+    experiment = px.Experiment("more", px.LocalExecutor(env_vars={"LR": "{lr}"}))
+    script = px.Script(inline='echo "$LR" "$@" >>"$PHALANX_STORAGE/seen"; false; true', entrypoint="sh")
+    experiment.sweep(script, {"lr": [3]}, dependencies={experiment.add(note)})
+    experiment.run()
+    assert ([row["state"] for row in experiment.ranking()], (at_home.storage / "seen").read_text()) == (
+        ["succeeded", "failed"],
+        "3\n",
+    )
+
+
 def cycle(experiment):
     experiment.add("true", name="a", dependencies=["b"])
     experiment.add("true", name="b", dependencies="a")
@@ -114,6 +128,9 @@ def unpicklable(experiment):
         (lambda exp: exp.add("true", px.LocalExecutor(secret_vars=["NOPE"])), "no secret named NOPE"),
         (lambda exp: exp.add("true", px.LocalExecutor(ntasks_per_node=0)), "true: ntasks_per_node: should be greater"),
         (lambda exp: exp.add("true", px.SlurmExecutor(mem="1G", mem_per_cpu="1G")), "exclude each other"),
+        (lambda exp: exp.add(px.Script("true | tee log", args=["a"])), "not plain whose `args` are"),
+        (lambda exp: exp.add(lambda: (yield)), "would run nothing"),
+        (lambda exp: exp.add("true", px.LocalExecutor(env_vars=["A=1"], mounts=None)), "as a dictionary"),
         (lambda exp: exp.sweep("true | cat", {"lr": [1]}), "say where lr goes"),
         (lambda exp: exp.sweep("true", {"a": range(10**9)}), "from 1 to 2,000 points"),
         (lambda exp: px.Experiment.from_id("../x"), "no experiment ../x"),

@@ -48,6 +48,9 @@ def main(launch_dir: Path) -> int:
         return _serve(launch, placement, host, Path(args.enclosed), None)
     if (args.slurm and not _take_seat(launch, placement, host)) or not _has_secrets(launch, placement, host):
         return 1
+    for folder in launch.job().own_folders():
+        with contextlib.suppress(OSError):  # Most jobs never use it.
+            os.makedirs(folder, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="phalanx-", dir=args.scratch or short_temp_dir()) as scratch:
         if launch.job().enclosure not in (None, PYXIS):
             who = f"node {placement.node} ({host})"

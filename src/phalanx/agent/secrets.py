@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from phalanx.record.files import read_json
 from phalanx.record.folder import Launch
@@ -28,7 +29,7 @@ class Mask:
     def __init__(self, values: Iterable[str]) -> None:
         # Line by line, since a terminal or a logger may change a key file's line ends.
         lines = [line.strip() for value in values for line in value.splitlines()]
-        spellings = {each for line in lines for each in (line, repr(line)[1:-1], json.dumps(line)[1:-1])}
+        spellings = {each for line in lines for each in _spellings(line)}
         self._forms = sorted((_bytes(each) for each in spellings if len(each) >= SHORTEST_MASKED), key=len)[::-1]
         self._pattern = re.compile(b"|".join(map(re.escape, self._forms)))
 
@@ -60,6 +61,12 @@ class Mask:
 
     def _may_go_on(self, end: bytes) -> bool:
         return any(len(form) > len(end) and form.startswith(end) for form in self._forms)
+
+
+def _spellings(line: str) -> list[str]:
+    """As it is, and as Python, JSON, a shell's trace and a URL print it."""
+    quoted = (line.replace("'", r"'\''"), line.replace("'", "'\"'\"'"))
+    return [line, repr(line)[1:-1], json.dumps(line)[1:-1], *quoted, quote(line, safe="")]
 
 
 def _bytes(text: str) -> bytes:

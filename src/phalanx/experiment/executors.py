@@ -61,7 +61,7 @@ class Executor:
             "gpus_per_node": self.gpus_per_node,
             "launcher": self.launcher,
             "max_restarts": self.retries,
-            "env": {name: str(value) for name, value in self.env_vars.items()},
+            "env": variables(self.env_vars),
             "secrets": dict(self.secret_vars) if isinstance(self.secret_vars, Mapping) else _listed(self.secret_vars),
             "mounts": list(map(_mount, _listed(self.mounts))),
             "setup": "\n".join(_listed(self.pre_launch_commands)),
@@ -69,7 +69,7 @@ class Executor:
             "image_pull_secret": next(iter(pull_secrets), None),
             "shm_size": self.shared_memory_size and f"{self.shared_memory_size}M",
         }
-        return merged({key: value for key, value in values.items() if value or value == 0}, self.options)
+        return merged({key: value for key, value in values.items() if value or value == 0}, self.options or {})
 
 
 @dataclass(kw_only=True, slots=True)
@@ -130,7 +130,7 @@ class SlurmExecutor(Executor):
         return replace(target, place=targets.checked_place("slurm", host, self.tunnel.job_dir, target.place.python))
 
     def keys(self) -> Json:
-        given = {name: getattr(self, name) for name in _SBATCH_FIELDS} | dict(self.additional_parameters)
+        given = {name: getattr(self, name) for name in _SBATCH_FIELDS} | dict(self.additional_parameters or {})
         given |= {
             "nodes": self.nodes or 1,
             "gpus_per_node": self.gpus_per_node,
@@ -148,7 +148,9 @@ class SlurmExecutor(Executor):
             "gpu_type": layout.gpu_type,
             "cpus_per_proc": layout.cpus_per_node and max(1, layout.cpus_per_node // layout.tasks_per_node),
             "memory": None if memory is None else sbatch_options.spell_memory(memory),
-            "mounts": [f"host:{each}" if ":" in each else f"host:{each}:{each}" for each in self.container_mounts],
+            "mounts": [
+                f"host:{each}" if ":" in each else f"host:{each}:{each}" for each in _listed(self.container_mounts)
+            ],
             "setup": self.setup_lines,
         }
         return merged({key: value for key, value in values.items() if value not in (None, [])}, Executor.keys(self))
@@ -158,6 +160,12 @@ _SBATCH_FIELDS = (
     *("account", "partition", "qos", "time", "constraint", "exclude", "gres", "gpus_per_task", "cpus_per_task"),
     *("cpus_per_gpu", "mem", "mem_per_cpu", "mem_per_gpu", "exclusive", "comment"),
 )
+
+
+def variables(given: Mapping[str, object] | None) -> dict[str, str]:
+    if given and not isinstance(given, Mapping):
+        raise PhalanxError(f'Variables are given as a dictionary, as in {{"A": "1"}}, not as a {type(given).__name__}.')
+    return {name: str(value) for name, value in (given or {}).items()}
 
 
 def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> Json:
@@ -197,7 +205,7 @@ def _resources(given: Mapping[str, Any]) -> Resources:
 def _listed(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return [f"{key}={each}" for key, each in value.items()]
-    return [value] if isinstance(value, str) else list(value)
+    return [value] if isinstance(value, str) else list(value or [])
 
 
 def _mount(mount: str | Mapping[str, Any]) -> str:

@@ -118,10 +118,7 @@ class Experiment:
         """Add a task for each point of `grid`. A function gets it as keywords, a script as `{lr}` or `--lr=VALUE`."""
         self.rank_by(metric, mode)
         task = _as_task(task)
-        return [
-            self._add_task(tasks.at_point(task, point), executor, name, dependencies, False, point)
-            for point in grids.points(grid)
-        ]
+        return [self._add_task(task, executor, name, dependencies, False, point) for point in grids.points(grid)]
 
     def add_spec(self, spec: JobSpec, name: str, parameters: Json) -> str:
         """For a job that a file or the command line has already described."""
@@ -129,7 +126,9 @@ class Experiment:
 
     def rank_by(self, metric: str | None, mode: str = "min") -> None:
         table.require_mode(mode)
-        if metric:
+        if metric and self._record.metric and (metric, mode) != (self._record.metric, self._record.mode):
+            raise PhalanxError(f"An experiment has one table, and ranks by {self._record.metric}. Make a second one.")
+        if metric or not self._record.metric:
             self._record.metric, self._record.mode = metric, mode
 
     def dryrun(self) -> None:
@@ -235,13 +234,14 @@ class Experiment:
         if not isinstance(executor, Executor):
             raise PhalanxError(f"The executor must be one such as px.LocalExecutor(), not {executor!r}.")
         if isinstance(task, Script):
-            name, call, own = name or task.name, None, task.keys()
+            name, call = name or task.name, None
+            values = grids.fill_in(merged(executor.keys(), task.keys()), point)
         else:
             name = name or tasks.function_name(task)
-            call, own = pickling.pickle_call(name, *tasks.parts(task)), {"command": pickling.COMMAND}
+            call = pickling.pickle_call(name, *tasks.parts(tasks.at_point(task, point)))
+            values = executor.keys() | {"command": pickling.COMMAND}
         target = executor.target()
-        values = with_own_python(merged(executor.keys(), own), target)
-        spec = build(values, lambda key: f"{name}: {_FIELDS.get(key, key)}")
+        spec = build(with_own_python(values, target), lambda key: f"{name}: {_FIELDS.get(key, key)}")
         dependencies = [each for names in _listed(after or []) for each in _listed(names)]
         return self._keep(name, _Added(spec, target, call, dependencies, tail_logs, point))
 
@@ -354,4 +354,4 @@ def _as_task(task: Task) -> Script | Partial:
 
 
 def _listed(names: str | Sequence[Any]) -> Sequence[Any]:
-    return names if isinstance(names, list | tuple) else [names]
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]

@@ -14,6 +14,8 @@ MOST_POINTS = 2000
 
 
 def points(grid: Mapping[str, Iterable[Any]]) -> list[Json]:
+    if not isinstance(grid, Mapping):
+        raise PhalanxError('A grid is a dictionary of lists, as in {"lr": [0.1, 0.01]}.')
     axes = {}
     for name, values in grid.items():
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):

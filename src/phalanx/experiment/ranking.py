@@ -43,7 +43,7 @@ def rows(tasks: Sequence[tuple[Listed, Run | None, Status | None]], metric: str 
 
 def print_rows(found: list[Json], metric: str | None) -> None:
     parameters = list(dict.fromkeys(name for row in found for name in row["parameters"]))
-    named = not all(row["parameters"] for row in found)
+    named = not parameters or len({row["name"].partition("[")[0] for row in found}) > 1
     header = [*["#"] * bool(metric), *["TASK"] * named, *parameters, *[metric or ""] * bool(metric), "STATE", "RUN", ""]
     cells = [
         [

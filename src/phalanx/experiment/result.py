@@ -46,7 +46,10 @@ class Result:
     @functools.cached_property
     def metrics(self) -> Json:
         """Each metric's last value, with or without a checkpoint."""
-        return ranking.last_values(self._run)
+        values = ranking.last_values(self._run)
+        has_storage = CHECKPOINT_VARIABLE in self._run.launch.job().env
+        # A loop that found an earlier run's work finished has nothing to report.
+        return values if values or not has_storage or not self.best_checkpoints else self.best_checkpoints[-1][1]
 
     @property
     def metrics_dataframe(self) -> Any:

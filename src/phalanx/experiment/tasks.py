@@ -4,13 +4,14 @@ import inspect
 import os
 import re
 import shlex
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from phalanx.agent.command import IN_SHELL, is_python
+from phalanx.agent.command import IN_SHELL
 from phalanx.errors import PhalanxError
-from phalanx.experiment import grids
+from phalanx.experiment.executors import variables
 from phalanx.job import commands
 from phalanx.record.files import Json
 
@@ -28,8 +29,6 @@ class Script:
     env: Mapping[str, object] = field(default_factory=dict)
     entrypoint: str | None = None
     m: bool = False
-    _: KW_ONLY
-    _point: Json = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if bool(self.path) == bool(self.inline.strip()):
@@ -39,27 +38,27 @@ class Script:
     def name(self) -> str:
         return "inline" if self.inline else commands.default_name(self._words())
 
-    def at(self, point: Json) -> "Script":
-        return replace(self, _point=point)
-
     def keys(self) -> Json:
-        values = {"command": self._words(), "env": {name: str(value) for name, value in self.env.items()}}
-        return grids.fill_in(values, self._point)
+        return {"command": self._words(), "env": variables(self.env)}
 
     def _words(self) -> list[str]:
         path, entrypoint = os.fspath(self.path), shlex.split(self.entrypoint or "")
         arguments = shlex.split(self.args) if isinstance(self.args, str) else list(map(str, self.args))
         if self.inline:
-            text = inspect.cleandoc("\n" + self.inline) if "\t" not in self.inline else self.inline
+            text = textwrap.dedent(self.inline)
             if entrypoint in ([], ["bash"]):
                 return [*IN_SHELL, commands.strict(text), *(["inline", *arguments] if arguments else [])]
-            return [*entrypoint, "-c", text, *([] if is_python(entrypoint) else ["inline"]), *arguments]
+            if os.path.basename(entrypoint[0]) in ("bash", "sh", "dash", "zsh"):
+                return [*entrypoint, "-e", "-c", commands.strict(text), "inline", *arguments]
+            return [*entrypoint, "-c", text, *arguments]
         if self.m:
             return [*(entrypoint or ["python"]), "-m", path, *arguments]
         is_file = os.path.isfile(path) or not re.search(r"\s", path)
         if is_file and (entrypoint or path.endswith((".py", ".sh"))):
             return [*(entrypoint or ["python" if path.endswith(".py") else "bash"]), path, *arguments]
         line = shlex.quote(os.path.join(".", path)) if os.path.isfile(path) else path.strip()
+        if arguments and re.search(r"[|;&#\n]", re.sub(r"""\\\n|'[^']*'|"[^"]*\"""", "", line)):
+            raise PhalanxError(f"`{line}` has several commands, so it is not plain whose `args` are. Write them in it.")
         prefix = [] if entrypoint == ["bash"] or line.split()[0] in entrypoint else entrypoint
         return commands.to_arguments(" ".join([*map(shlex.quote, prefix), line, *map(shlex.quote, arguments)]))
 
@@ -70,6 +69,8 @@ class Partial:
     def __init__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not callable(fn):
             raise PhalanxError(f"Partial takes a function, not a {type(fn).__name__}: write Partial(fit, lr=0.1).")
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise PhalanxError(f"{fn.__name__} yields, so calling it would run nothing. Have it return instead.")
         vars(self).update(_function=fn, _arguments=args, _keywords=kwargs)
         self._bind(inspect.Signature.bind_partial)
 
@@ -84,6 +85,9 @@ class Partial:
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._keywords[name] = value
+
+    def __copy__(self) -> "Partial":
+        return at_point(self, {})
 
     def __repr__(self) -> str:
         given = [*map(repr, self._arguments), *(f"{name}={value!r}" for name, value in self._keywords.items())]
@@ -110,7 +114,5 @@ def parts(task: Partial) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str,
     return task._function, task._arguments, task._keywords
 
 
-def at_point(task: "Script | Partial", point: Json) -> "Script | Partial":
-    if isinstance(task, Script):
-        return task.at(point)
+def at_point(task: Partial, point: Json) -> Partial:
     return Partial(task._function, *task._arguments, **task._keywords | point)

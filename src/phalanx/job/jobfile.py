@@ -32,6 +32,8 @@ def read(path: Path) -> JobFile:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its quotes and indents."
+        hint = "It has no-break spaces; retype them." if "\xa0".encode() in content else hint
+        hint = "Remove the ``` lines." if "'`'" in str(error.problem) else hint
         raise PhalanxError(f"{path}, line {line}: not valid YAML ({error.problem}). {hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise PhalanxError(f"{path} is not YAML text. Save it as UTF-8.") from None

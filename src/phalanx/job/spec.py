@@ -16,6 +16,7 @@ from phalanx.record.job import Mount
 
 MOST_NODES = 16384
 MOST_PER_NODE = 1024
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _SITE_NAMES = ("partition", "account", "qos", "constraint", "reservation", "exclude", "gpu_type")
 
 
@@ -129,7 +130,7 @@ class JobSpec(BaseModel):
     @field_validator("name")
     @classmethod
     def _is_a_name(cls, name: str | None) -> str | None:
-        if name is not None and (name == "last" or not name.isprintable() or not 0 < len(name.strip()) <= 200):
+        if name is not None and (name == "last" or _CONTROL.search(name) or not 0 < len(name.strip()) <= 200):
             raise ValueError('use one line of up to 200 characters, other than "last"')
         return name
 

@@ -69,6 +69,11 @@ class Job:
         known["mounts"] = [Mount(*each) for each in stored.get("mounts", [])]
         return cls(**known)
 
+    def own_folders(self) -> list[str]:
+        """The storage and the place for checkpoints, where they are the host's. Nodes make them."""
+        paths = (self.storage or "", self.env.get(CHECKPOINT_VARIABLE, ""))
+        return [path for path in paths if path.startswith("/") and path != "/" and not self.mounts_over(path)]
+
     def mounts_over(self, path: str) -> Mount | None:
         """The mount that hides the host's `path`."""
         return next((each for each in self.mounts if PurePosixPath(path).is_relative_to(each.path)), None)

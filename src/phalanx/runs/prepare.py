@@ -95,6 +95,11 @@ def prepare_resume(run: Run, spec: JobSpec, update_code: bool, dry_run: bool = F
         raise PhalanxError(
             f"Run {run.id} succeeded, so there is nothing to resume. Change an option, or start a new run."
         )
+    for before in (runs_dir() / name for name in run.folder.launch(1).request().get("after", [])):
+        if before.is_dir() and (its := Run.open(before).status()).state is not State.SUCCEEDED:
+            raise PhalanxError(
+                f"Run {run.id} follows {its.id} ({its.name}), which has not succeeded. Resume that first."
+            )
     folder = run.backend.folder(run.id)
     if run.backend.host.ask("absent", paths=[str(folder.token_file)]):
         raise PhalanxError(f"{run.backend.host.spell(folder.path)} has been deleted, so start a new run.")

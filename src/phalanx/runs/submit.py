@@ -60,6 +60,8 @@ def stage(prepared: Prepared, say: Say, twin: Prepared | None = None, after: Seq
             if twin:
                 names = [each.name for each in (there.code_archive, there.runtime_dir, there.reserve_file)]
                 backend.host.ask("share", source=str(twin.plan.launch.path), folder=str(there.path), names=names)
+            if not is_first:
+                backend.host.ask("remove", path=str(there.run.launch(there.number - 1).secrets_file))
             if any(prepared.secrets):
                 content = json.dumps(prepared.secrets._asdict()).encode()
                 backend.host.ask("write", path=str(there.secrets_file), offset=0, data=content)

@@ -63,8 +63,10 @@ class _Usher:
         self._runs = {name: run for name, run in self._runs.items() if run.folder.header_file.exists()}
         for name in [name for name in self._held if name not in self._runs or self._runs[name].launch.result()]:
             del self._held[name]
-        watched = [run for name, run in self._runs.items() if name not in self._held and name not in self._succeeded]
-        for status in statuses(watched):
+        # One that is still waited for may have been resumed since it ended.
+        settled = self._succeeded.keys() - {each for after in self._held.values() for each in after}
+        for status in statuses([run for name, run in self._runs.items() if name not in settled | self._held.keys()]):
+            self._succeeded.pop(status.id, None)
             if not (status.state.live or status.out_of_touch):
                 self._succeeded[status.id] = status.state is State.SUCCEEDED
 

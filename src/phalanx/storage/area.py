@@ -99,7 +99,7 @@ class Area:
 
     def download(self, path: str, destination: str | None = None, progress: Progress = lambda *_: None) -> Moved:
         about, name = self._about(path), relative(path).name or "storage"
-        is_into = destination is None or destination.endswith("/")
+        is_into = not destination or destination.endswith("/")
         is_into = is_into or (about["type"] != "directory" and os.path.isdir(destination or ""))
         top = Path(destination or "", name if is_into else "")
         found = dict(self._walk(about, top))

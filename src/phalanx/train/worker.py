@@ -1,13 +1,20 @@
 """What each rank of a `TorchTrainer` runs."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from phalanx.record.job import CHECKPOINT_VARIABLE
 from phalanx.train.peers import join_group
 from phalanx.train.saving.reported import keep_checkpoints
 
 
 def run(loop: Callable[..., Any], arguments: tuple[Any, ...], keeping: dict[str, Any]) -> Any:
     join_group()
+    if os.path.isabs(folder := os.environ.get(CHECKPOINT_VARIABLE, "")):
+        # It often lies in the user's own folder, and must not be frozen as code with the next run.
+        os.makedirs(folder, exist_ok=True)
+        Path(folder, ".gitignore").write_text("*\n")
     keep_checkpoints(**keeping)
     return loop(*arguments)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from phalanx.record.folder import Launch
-from phalanx.record.job import CHECKPOINT_VARIABLE, Job, Mount
+from phalanx.record.job import Job, Mount
 
 PYXIS = "pyxis"
 IMAGE_PYTHON = "python3"
@@ -86,7 +86,7 @@ def mounts(job: Job, launch: Launch) -> list[Mount]:
     read_only = [str(launch.secrets_file)] * bool(job.secrets) + [
         str(Path(*Path(at.partition("*")[0] + "x").parts[:-1])) if "*" in at else at for at in job.datasets.values()
     ]
-    written = [str(launch.run.path), *job.links.values(), job.env.get(CHECKPOINT_VARIABLE, "")]
+    written = [str(launch.run.path), *job.links.values(), *job.own_folders()]
     ours = {path: Mount(path, path, path not in written) for path in (*read_only, *written) if os.path.isabs(path)}
     return [*job.mounts, *(each for path, each in ours.items() if not job.mounts_over(path))]
 

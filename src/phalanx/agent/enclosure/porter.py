@@ -15,7 +15,6 @@ from pathlib import Path
 from phalanx.agent import EXIT_REPLACE_ME, LEAVING_SIGNALS, processes
 from phalanx.agent.enclosure import commands
 from phalanx.record.folder import Launch
-from phalanx.record.job import CHECKPOINT_VARIABLE
 from phalanx.record.outcome import Cause, Kind, Outcome, State
 
 FOR_GOOD = 0
@@ -31,8 +30,6 @@ def run(launch: Launch, arguments: list[str], scratch: Path, lifeline: int | Non
         signal.signal(number, lambda number, _: inward.append(number))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     processes.adopt_orphans()
-    if os.path.isabs(checkpoints := job.env.get(CHECKPOINT_VARIABLE, "")) and not job.mounts_over(checkpoints):
-        os.makedirs(checkpoints, exist_ok=True)
     os.environ.update({name: value for name, value in job.env.items() if name.startswith(_TOOLS_OWN)})
     inside = [*commands.runtime(job, launch), *arguments, f"--enclosed={scratch}"]
     with socket.socket(socket.AF_UNIX) as listener:

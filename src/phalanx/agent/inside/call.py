@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from types import CoroutineType
 from typing import Any
 
 from phalanx.agent.secrets import Mask
@@ -20,7 +21,10 @@ def main() -> None:
     mask = Mask(os.environ.get(name, "") for name in job.secrets)
     try:
         function, arguments, keywords = cloudpickle.loads(run.launch(1).call_file.read_bytes())
-        value = function(*arguments, **keywords)
+        if isinstance(value := function(*arguments, **keywords), CoroutineType):
+            import asyncio
+
+            value = asyncio.run(value)
     except Exception as error:
         try:
             if mask.hide(pickled := cloudpickle.dumps(error)) == pickled:
