@@ -204,12 +204,15 @@ def check_parquet_is_split_evenly_shuffled_and_resumed():
 def check_reports_need_no_peer_and_the_lowest_ranks_checkpoint_counts():
     assert train.get_checkpoint() is None
     dist.barrier()
+    # One after another, ordered by the store: after a collective it would be a later checkpoint.
+    store = dist.distributed_c10d._get_default_store()
     for rank in (2, 0, 1):
         if rank == RANK:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "who").write_text(str(RANK))
                 train.report({"rank": RANK}, train.Checkpoint.from_directory(folder))
-        dist.barrier()
+            store.set(f"reported-{rank}", "")
+        store.wait([f"reported-{rank}"])
     with train.get_checkpoint().as_directory() as folder:
         assert Path(folder, "who").read_text() == "0"
     assert len(list(Path(train.get_context().get_storage()).glob("report-*.json"))) == 1
