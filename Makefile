@@ -1,7 +1,9 @@
 # Each target installs what it needs into .venv. All it takes is Python 3.10 or later, and make.
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-WORKERS ?= 2
+WORKERS ?= 3
+# Container images often set this, and then each of the tests' many commands compiles Phalanx anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-clusters lint campaign bench
 
@@ -10,10 +12,10 @@ demo: .venv/.has-demo
 	phalanx metrics last --tail 3
 
 test: .venv/.has-test
-	.venv/bin/pytest -n $(WORKERS) -m "not slow"
+	.venv/bin/pytest -n $(WORKERS) --dist worksteal -m "not slow"
 
 test-slow: .venv/.has-test
-	.venv/bin/pytest -n $(WORKERS) -m slow
+	.venv/bin/pytest -n $(WORKERS) --dist worksteal -m slow
 
 # As root on Debian 12, with micromamba. It installs Slurm and starts a cluster in namespaces.
 test-clusters: .venv/.has-test

@@ -86,6 +86,7 @@ def assert_check_failed(job, status, *texts):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_ranks_find_each_other_though_names_mislead_and_interfaces_differ(user, hosts):
     user.copy("all_reduce.py")
     user.write("t.py", "import torch, os, all_reduce; print('via', os.environ['GLOO_SOCKET_IFNAME'])")
@@ -121,6 +122,7 @@ def test_storage_that_is_not_shared_fails_before_any_rank_starts(hosts):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_cut_cable_is_noticed_by_heartbeat(user, hosts):
     job = hosts.submit(user.copy("gated.py"), heartbeat_timeout=2, max_preemptions=0)
     for node in range(2):

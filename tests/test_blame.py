@@ -32,6 +32,7 @@ def test_a_killed_rank_is_the_cause_and_its_peers_errors_are_folded_away(user):
     assert len(why.splitlines()) <= 24
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_slow_to_die_is_still_the_cause(user):
     job = user.run(*TWO_BY_TWO, user.copy("faulty.py"), "raise-slowly", 3, code=1)
     cause = job.status()["cause"]

@@ -28,6 +28,7 @@ def test_a_forked_rank_sees_what_plain_python_does(user):
         assert len(set(draws)) == 3
 
 
+@pytest.mark.slow
 def test_a_script_that_sets_variables_before_importing_torch_starts_cold(user):
     script = user.write(
         "threads.py",
@@ -57,6 +58,7 @@ def test_a_library_that_sets_variables_on_import_restarts_its_rank_cold(user):
     assert job.printed("preloaded (.*)") == ["False"]
 
 
+@pytest.mark.slow
 def test_a_preloaded_module_is_imported_once_a_node(user):
     user.write("heavy.py", "import os; open('imports', 'a').write('x')")
     job = user.run("--nodes", 2, "--procs-per-node", 3, "--preload", "heavy", user.write("t.py", "import heavy"))

@@ -42,6 +42,7 @@ def test_output_is_progress_and_start_up_gets_longer(user):
     assert user.run("--hang-timeout", "2s", user.write("t.py", script)).status()["state"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_slow_exit_gets_as_long_as_start_up(user):
     script = """
         import ctypes
@@ -68,6 +69,7 @@ def test_a_set_up_that_hangs_names_its_node(user):
     assert "node 1 not yet through set-up" in job.status()["cause"]["message"]
 
 
+@pytest.mark.slow
 def test_ranks_that_train_apart_under_a_second_launcher_are_warned_about(user):
     script = """
         import torch.distributed as dist

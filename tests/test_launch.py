@@ -17,6 +17,7 @@ def environments(job):
     return [json.loads(text) for text in job.printed(r"\| (\{.*\})$")]
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_each_form_their_own_group_despite_a_taken_port_and_stale_variables(user):
     user.env |= {"WORLD_SIZE": "2", "RANK": "7", "MASTER_ADDR": "192.0.2.1"}
     with socket.create_server(("127.0.0.1", 0)) as taken:

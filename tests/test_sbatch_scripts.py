@@ -20,6 +20,7 @@ TRAIN = """
 """
 
 
+@pytest.mark.slow
 def test_a_gpu_script_is_rehearsed_here_with_forked_ranks(user):
     user.write("t.py", TRAIN)
     job = user.run("--on", "local", "--cpu", "--procs-per-node", 2, user.write("s.sbatch", SCRIPT), "--", "--a b")

@@ -126,6 +126,7 @@ def test_a_helper_left_in_the_background_is_only_warned_about(user):
     assert "still running in its background" in job.stderr
 
 
+@pytest.mark.slow
 def test_a_python_whose_path_is_replaced_is_still_watched_or_else_said_not_to_be(user):
     user.write("t.py", "import os, signal; signal.signal(15, lambda *_: exit(0)); signal.raise_signal(15)")
     line = user.write("job.yaml", "command: A=1 PYTHONPATH=src python t.py\nmax_preemptions: 0")

@@ -6,6 +6,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from clusters.lab import CLUSTER_HOME, on_login, show
 from harness import ROOT
 from images import make_tree
@@ -13,6 +14,7 @@ from images import make_tree
 MAMBA = CLUSTER_HOME / "mamba"
 
 
+@pytest.mark.long
 def test_a_lightning_sbatch_script_trains_across_two_nodes_in_a_micromamba_environment(client):
     for name in ("lightning.sbatch", "lightning_fashion.py", "fashion_mnist.py"):
         client.copy(name, ROOT / "examples")

@@ -65,6 +65,7 @@ def partition(*settings):
 
 
 @pytest.mark.alone
+@pytest.mark.long
 def test_preemption_by_the_urgent_partition(client):
     job = start_training(client)
     preempt(job)
@@ -73,12 +74,14 @@ def test_preemption_by_the_urgent_partition(client):
 
 
 @pytest.mark.alone
+@pytest.mark.long
 def test_the_end_of_an_allocation(client):
     job = start_training(client, "--time", "3d", "--allocation-time", "1m", "--max-preemptions", 0)
     ends_as_the_clean_run(job, "allocation_ended", resumed_at=9)
 
 
 @pytest.mark.alone
+@pytest.mark.long
 def test_the_death_of_the_batch_node(client):
     job = start_training(client)
     batch_node = hosts(job, 1)[0]
@@ -92,6 +95,7 @@ def test_the_death_of_the_batch_node(client):
     assert batch_node not in hosts(job, 2), "it is back in service, and still avoided"
 
 
+@pytest.mark.long
 def test_an_allocation_that_saved_nothing_is_not_requeued(client):
     job = client.run("--time", "3d", "--allocation-time", "1m", client.copy("gated.py"), code=143)
     status = job.status()
@@ -100,6 +104,7 @@ def test_an_allocation_that_saved_nothing_is_not_requeued(client):
     assert show(status["job_id"])["Restarts"] == "0"
 
 
+@pytest.mark.long
 def test_time_is_final_even_for_a_job_that_saves(client):
     client.copy("gated.py")
     job = client.run("--time", "1m", client.write("t.py", "open('last.ckpt', 'w'); import gated"), code=124)
