@@ -140,3 +140,22 @@ def test_a_site_that_cancels_on_preemption_gets_a_new_job_within_the_budget(clie
     assert (status["attempts"], status["reason"]) == (2, "--max-preemptions 1 is used up")
     assert job.printed(r"is up in attempt (\d)") == ["1", "2"]
     assert client.slurm_jobs("PD,R") == []
+
+
+def test_slurms_sigterm_is_not_doubled_so_a_handler_that_saves_is_entered_once(client):
+    script = """
+        import signal, sys, time
+
+        def save(*_):
+            print("saving")
+            time.sleep(2)
+            sys.exit()
+
+        signal.signal(signal.SIGTERM, save)
+        import gated
+    """
+    client.copy("gated.py")
+    job = client.start("--nodes", 2, "--procs-per-node", 3, "--max-preemptions", 0, client.write("t.py", script))
+    job.await_output("is up", 6)
+    on_login("scontrol", "requeue", job.status()["job_id"])
+    assert (job.wait(code=143)["cause"]["kind"], job.printed("saving")) == ("preempted", ["saving"] * 6)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ _EXIT_AFTER_KILL = 10.0
 _LEFTOVER_PATIENCE = 2.0
 _LAUNCHER_PATIENCE = 2.0
 _PYTHON_STARTS_WITHIN = 2.0
+_SLURMS_SIGNAL_ARRIVES_WITHIN = 0.5
 
 
 @dataclass(eq=False)
@@ -97,7 +99,9 @@ class Crew:
             if outer and launcher != "node" and not self._warned_of_launcher:
                 self._warned_of_launcher = True
                 self._tell("nested", rank=outer[0].rank)
-        elif message["type"] == "terminated" and self._kill_at is None:
+        elif message["type"] == "terminated" and self._kill_at is not None:
+            slot.asked_to_stop.add(probe.pid)
+        elif message["type"] == "terminated":
             who = "the command" if probe.rank is None else f"rank {probe.rank}"
             # Under the other launchers, it is also how torchrun stops the peers of a failed worker.
             if launcher == "torch" or not any(other.pid in probe.ancestors for other in slot.probes):
@@ -148,10 +152,12 @@ class Crew:
         self._probes.read_all()
         self._kill_at = min(time.monotonic() + grace, self._kill_at or float("inf"))
 
-    async def stop(self) -> None:
+    async def stop(self, preempted: bool) -> None:
         """After `hurry`: warn the ranks, wait, and kill."""
         assert self._kill_at is not None
         await self._look_for_abandoned()
+        if preempted and "SLURM_JOB_ID" in os.environ:
+            await self._await_slurms_signal(min(_SLURMS_SIGNAL_ARRIVES_WITHIN, (self._kill_at - time.monotonic()) / 4))
         while self._running() and time.monotonic() < self._kill_at:
             for slot in self._running():
                 self._ask_to_stop(slot)
@@ -256,6 +262,13 @@ class Crew:
                 self._tell("abandoned", rank=slot.rank, is_the_job=is_the_job)
             elif not slot.probes and processes.pythons_in_group(slot.child.pid):
                 self._tell("abandoned", rank=slot.rank, is_the_job=True)
+
+    async def _await_slurms_signal(self, patience: float) -> None:
+        """Slurm signals the ranks too, and ours on top of it would enter a handler again in mid-save."""
+        deadline = time.monotonic() + patience
+        while self._running() and time.monotonic() < deadline:
+            await self._an_exit(deadline - time.monotonic())
+        self._probes.read_all()
 
     @staticmethod
     def _ask_to_stop(slot: Slot) -> None:

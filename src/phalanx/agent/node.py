@@ -79,7 +79,8 @@ class Node:
             except WireError:
                 # Ranks that were already given time to save keep it.
                 if self._stopping is None:
-                    self._stop(self._context.job.grace if self._leave_notice else _GRACE_WITHOUT_LEADER)
+                    leaving = self._leave_notice is not None
+                    self._stop(self._context.job.grace if leaving else _GRACE_WITHOUT_LEADER, leaving)
                 if self._stopping:
                     await self._stopping
                 self.dismissed |= self._context.placement.allocation is not None
@@ -104,7 +105,7 @@ class Node:
         elif order["type"] == "stacks":
             self._spawn(self._send_stacks(order["survey"]))
         elif order["type"] == "stop":
-            self._stop(order["grace"])
+            self._stop(order["grace"], order["preempted"])
 
     async def _set_up(self, markers: list[str]) -> None:
         assert self._attempt
@@ -131,18 +132,18 @@ class Node:
     async def _send_stacks(self, survey: int) -> None:
         self._tell("stacks", survey=survey, stacks=await self._crew.stacks() if self._crew else [])
 
-    def _stop(self, grace: float) -> None:
+    def _stop(self, grace: float, preempted: bool) -> None:
         if self._crew:
             self._crew.hurry(grace)
-            self._stopping = self._stopping or self._spawn(self._finish(self._crew))
+            self._stopping = self._stopping or self._spawn(self._finish(self._crew, preempted))
 
-    async def _finish(self, crew: Crew) -> None:
+    async def _finish(self, crew: Crew, preempted: bool) -> None:
         if self._work:
             # Ranks that are being forked must all be known before they can be stopped.
             if not self._attempt_env:
                 self._work.cancel()
             await asyncio.wait([self._work])
-        await crew.stop()
+        await crew.stop(preempted)
         await self._end_store()
         summary = await crew.clean_up()
         self._crew, self._attempt_env = None, {}

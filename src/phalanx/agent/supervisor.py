@@ -331,7 +331,8 @@ class Supervisor:
             self._effects.event("stopping", why=why, grace=grace)
         if grace < self._grace:
             self._grace = grace
-            self._broadcast("stop", grace=grace)
+            preempted = self._cause is not None and self._cause.kind is Kind.PREEMPTED
+            self._broadcast("stop", grace=grace, preempted=preempted)
 
     def _inquiry_answered(self, seen: list[Json], silent: list[int]) -> None:
         if self.phase is not Phase.INQUIRING:
