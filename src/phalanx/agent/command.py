@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 _INTERPRETER = re.compile(r"python[\d.]*")
 _SWITCHES = re.compile(r"-[bBOqsu]+|-[WX].+")
 IN_SHELL = ["bash", "-e", "-o", "pipefail", "-c"]
-_PLAIN_WORD = r"[\w@%+=:,./-]+"
+PLAIN_WORD = r"[\w@%+=:,./-]+"
 
 
 class PythonCommand(NamedTuple):
@@ -49,7 +49,7 @@ def without_shell(command: list[str], env: Mapping[str, str], per_rank: Collecti
 
     def fill_in(found: re.Match[str]) -> str:
         name = found[1] or found[2]
-        is_plain = name in env and name not in per_rank and re.fullmatch(_PLAIN_WORD, env[name])
+        is_plain = name in env and name not in per_rank and re.fullmatch(PLAIN_WORD, env[name])
         return env[name] if is_plain else found[0]
 
     if command[:-1] != IN_SHELL or "'" in "".join(re.findall(r'"[^"]*"', command[-1])):

@@ -157,7 +157,9 @@ class Crew:
         assert self._kill_at is not None
         await self._look_for_abandoned()
         if preempted and "SLURM_JOB_ID" in os.environ:
-            await self._await_slurms_signal(min(_SLURMS_SIGNAL_ARRIVES_WITHIN, (self._kill_at - time.monotonic()) / 4))
+            # Slurm signals the ranks too, and ours on top of it would enter a handler again in mid-save.
+            await self._all_exits(min(_SLURMS_SIGNAL_ARRIVES_WITHIN, (self._kill_at - time.monotonic()) / 4))
+            self._probes.read_all()
         while self._running() and time.monotonic() < self._kill_at:
             for slot in self._running():
                 self._ask_to_stop(slot)
@@ -167,9 +169,7 @@ class Crew:
             if slot.child:
                 processes.send([slot.child.pid], signal.SIGKILL)
                 processes.send_to_group(slot.child.pid, signal.SIGKILL)
-        deadline = time.monotonic() + _EXIT_AFTER_KILL
-        while self._running() and time.monotonic() < deadline:
-            await self._an_exit(0.1)
+        await self._all_exits(_EXIT_AFTER_KILL)
 
     async def clean_up(self) -> Json:
         """After `stop`: end whatever the ranks left behind. Returns what the leader needs to know."""
@@ -248,6 +248,11 @@ class Crew:
         exits = [slot.child.exit_code for slot in self._running() if slot.child]
         await asyncio.wait(exits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
+    async def _all_exits(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while self._running() and time.monotonic() < deadline:
+            await self._an_exit(deadline - time.monotonic())
+
     async def _look_for_abandoned(self) -> None:
         """A command can succeed with Python still at work behind it, as after `python train.py &`."""
         deadline = time.monotonic() + _PYTHON_STARTS_WITHIN
@@ -262,13 +267,6 @@ class Crew:
                 self._tell("abandoned", rank=slot.rank, is_the_job=is_the_job)
             elif not slot.probes and processes.pythons_in_group(slot.child.pid):
                 self._tell("abandoned", rank=slot.rank, is_the_job=True)
-
-    async def _await_slurms_signal(self, patience: float) -> None:
-        """Slurm signals the ranks too, and ours on top of it would enter a handler again in mid-save."""
-        deadline = time.monotonic() + patience
-        while self._running() and time.monotonic() < deadline:
-            await self._an_exit(deadline - time.monotonic())
-        self._probes.read_all()
 
     @staticmethod
     def _ask_to_stop(slot: Slot) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from phalanx.agent.command import IN_SHELL
+from phalanx.agent.command import IN_SHELL, PLAIN_WORD
 from phalanx.errors import PhalanxError
 from phalanx.record.files import Json
 
@@ -51,7 +51,7 @@ def fill_in(values: Json, point: Json) -> Json:
 
     def in_shell(slot: re.Match[str]) -> str:
         """Any but plain text goes by a variable, so that the shell never reads it as its own."""
-        if re.fullmatch(r"[\w@%+=:,./-]+", text := texts[slot[1]]):
+        if re.fullmatch(PLAIN_WORD, text := texts[slot[1]]):
             return text
         env[variable := f"PHALANX_SWEEP_{list(point).index(slot[1])}"] = text
         before = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", "", slot.string[: slot.start()])

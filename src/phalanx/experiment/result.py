@@ -117,7 +117,7 @@ class Result:
             keys = {variable: name for variable, name in job.secrets.items() if variable.startswith("AWS_")}
             return s3.files(areas.variables(job.env, keys)), location.removeprefix("s3://")
         if mount := job.mounts_over(location):
-            location = os.path.normpath(os.path.join(mount.source, os.path.relpath(location, mount.path)))
+            location = mount.on_host(location)
         return (
             (HostFiles(backend.host), location)
             if backend.host.alias and "://" not in location

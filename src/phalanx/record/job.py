@@ -1,3 +1,4 @@
+import os
 from dataclasses import dataclass, field, fields
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -15,6 +16,15 @@ class Mount(NamedTuple):
     @classmethod
     def of(cls, path: object) -> "Mount":
         return cls(str(path), str(path))
+
+    @property
+    def bind(self) -> str:
+        """As container tools take it."""
+        return f"{self.source}:{self.path}{':ro' * self.read_only}"
+
+    def on_host(self, path: str) -> str:
+        """The host's own name for a path within the mount."""
+        return os.path.normpath(os.path.join(self.source, os.path.relpath(path, self.path)))
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Paths:
 
     def require_mounted(self, mount: Mount, path: str) -> None:
         """In a read-only mount only, since an earlier task may be what writes it."""
-        source = os.path.normpath(os.path.join(mount.source, os.path.relpath(path, mount.path)))
+        source = mount.on_host(path)
         if mount.read_only and self._absent({path: source}):
             raise PhalanxError(f"{path} would be {self.host.spell(source)}, which does not exist. Upload it first.")
 

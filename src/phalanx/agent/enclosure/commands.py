@@ -46,7 +46,7 @@ def prefix(job: Job, launch: Launch, scratch: Path, env: Mapping[str, str], term
     assert job.enclosure
     if not job.image:
         return [job.enclosure, "--die-with-parent", *_namespace(job.mounts), "--chdir", "/", "--"]
-    binds = [f"{m.source}:{m.path}{':ro' * m.read_only}" for m in [*mounts(job, launch), Mount.of(scratch)]]
+    binds = [each.bind for each in [*mounts(job, launch), Mount.of(scratch)]]
     if not has_engine(job):
         options = [*["--nv"] * bool(job.gpus_per_node), *(f"--bind={each}" for each in binds), "--pwd=/"]
         return [job.enclosure, "--quiet", "exec", *options, str(image_file(job, launch))]
@@ -72,7 +72,7 @@ def pyxis_options(job: Job, launch: Launch) -> list[str]:
     registry, slash, rest = image.partition("/")
     # Enroot takes a registry's name only before a hash.
     image = f"{registry}#{rest}" if slash and names_registry(image) else image
-    binds = ",".join(f"{m.source}:{m.path}{':ro' * m.read_only}" for m in mounts(job, launch))
+    binds = ",".join(each.bind for each in mounts(job, launch))
     return [f"--container-image={image}", f"--container-mounts={binds}"]
 
 
