@@ -64,6 +64,22 @@ def test_a_progress_bar_shows_while_it_runs_and_leaves_a_small_log(user):
     assert job.folder.attempt(1).log_file("rank", 0).stat().st_size < 10_000
 
 
+def test_a_line_that_ends_late_is_printed_once_and_can_be_read_before_that(user):
+    script = """
+        import os, time
+        print("loading...", end="")
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        print(" done")
+    """
+    client = user.spawn("run", user.write("t.py", script))
+    job = user.only_job()
+    job.await_output("loading")
+    assert job.logs() == "[rank 0] loading...\n"
+    job.release()
+    assert client.communicate()[0] == "[rank 0] loading... done\n"
+
+
 def test_on_a_terminal_a_bar_is_redrawn_in_place(user):
     user.env["TERM"] = "xterm"
     screen, terminal = pty.openpty()

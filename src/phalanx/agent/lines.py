@@ -17,6 +17,8 @@ class LineSplitter:
         self._current = ""
         self._overdrawn = ""
         self._rows_up = 0
+        self.is_redrawn = False
+        """Whether the last line is a progress bar, rather than a line that has just not ended yet."""
 
     @property
     def unfinished(self) -> str:
@@ -38,6 +40,7 @@ class LineSplitter:
                 self._end_line(finished)
             else:
                 self._overdrawn, self._current = self.unfinished, ""
+                self.is_redrawn = True
                 if piece != "\r":
                     self._rows_up = min(100, self._rows_up + int(piece[2:-1][:3] or 1))
         return finished
@@ -53,5 +56,5 @@ class LineSplitter:
         self._rows_up = self._rows_up - 1 if stepping_down else 0
         if not stepping_down:
             finished.append(self._current or self._overdrawn)
-            self._overdrawn = ""
+            self._overdrawn, self.is_redrawn = "", False
         self._current = ""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from phalanx.agent.lines import LineSplitter
 from phalanx.agent.secrets import Mask
-from phalanx.record.logline import LogLine, stamp
+from phalanx.record.logline import BAR, BEGUN, LogLine, stamp
 
 _BACKLOG_LIMIT = 1024 * 1024
 _TAIL_LINES = 80
@@ -126,7 +126,8 @@ class Output:
     def _write_bar(self) -> None:
         self._bar_timer = None
         if (state := self._splitter.unfinished) and state != self._bar_written:
-            self.log.append([LogLine(stamp(time.time()), state[-_TAIL_WIDTH:], passing=True)])
+            mark = BAR if self._splitter.is_redrawn else BEGUN
+            self.log.append([LogLine(stamp(time.time()), state[-_TAIL_WIDTH:], mark)])
             # A bar that runs for hours is sampled ever less often, so its log stays small.
             self._bar_interval = min(_LAST_BAR_INTERVAL, self._bar_interval * 1.1)
         self._bar_written = state

@@ -112,7 +112,8 @@ class LogPrinter:
     def _show_bars(self) -> None:
         if not self._interactive:
             # In a file or a pipe a bar cannot be redrawn, so it is printed ever less often.
-            for source in list(self._bars):
+            # Any other line waits for its end, or it would be printed twice.
+            for source in [source for source, line in self._bars.items() if line.is_bar]:
                 due, pause = self._bar_due.get(source, (0.0, 0.5))
                 if time.monotonic() >= due:
                     self._write(self._bars.pop(source))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from phalanx.hosts.mirror import Part
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
-from phalanx.record.logline import LogLine, stamp
+from phalanx.record.logline import BAR, LogLine, stamp
 from phalanx.runs.run import Run
 
 _LOG_NAME = re.compile(r"(rank|node|setup)-(\d+)\.log")
@@ -30,7 +30,8 @@ class Line(NamedTuple):
     source: Source
     text: str
     passing: bool
-    """The state of a progress bar, which the source's next line outdates."""
+    """The source's next line outdates it."""
+    is_bar: bool = False
 
 
 class Event(NamedTuple):
@@ -124,7 +125,7 @@ class LogReader:
         while self._offsets[path] < end and (batch := self._read_batch(path)):
             for raw in batch:
                 entry = LogLine.decode(raw)
-                line = Line(entry.stamp, source, entry.text, entry.passing)
+                line = Line(entry.stamp, source, entry.text, entry.passing, entry.mark == BAR)
                 bar = line if entry.passing else None
                 if not entry.passing:
                     yield line
