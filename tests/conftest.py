@@ -3,12 +3,14 @@ import signal
 import pytest
 from harness import User, why_not_privileged
 
+TARGETS = ("local", "slurm", "ssh", "kubernetes")
+
 # A shell's `&` has SIGINT ignored, and all that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--target", choices=("local", "slurm", "ssh"), default="local", help="where `client` runs jobs")
+    parser.addoption("--target", choices=TARGETS, default="local", help="where `client` runs jobs")
 
 
 @pytest.fixture
@@ -21,11 +23,13 @@ def user(tmp_path):
 
 @pytest.fixture
 def client(tmp_path, pytestconfig):
-    """A user of the target under test: this machine, the Slurm lab's login host, or its SSH-only client."""
+    """A user of the target under test: this machine, Slurm's login host or SSH-only client, or a namespace."""
+    from clusters.kube import KubeUser
     from clusters.lab import LabUser
 
     target = pytestconfig.getoption("target")
-    person = User(tmp_path) if target == "local" else LabUser(tmp_path, over_ssh=target == "ssh")
+    kind = {"local": User, "kubernetes": KubeUser}.get(target)
+    person = kind(tmp_path) if kind else LabUser(tmp_path, over_ssh=target == "ssh")
     yield person
     person.finish()
 

@@ -8,7 +8,14 @@ if TYPE_CHECKING:
     from phalanx import data, train
     from phalanx.errors import PhalanxError, RunFailed
     from phalanx.experiment.configs import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
-    from phalanx.experiment.executors import Executor, LocalExecutor, LocalTunnel, SlurmExecutor, SSHTunnel
+    from phalanx.experiment.executors import (
+        Executor,
+        KubernetesExecutor,
+        LocalExecutor,
+        LocalTunnel,
+        SlurmExecutor,
+        SSHTunnel,
+    )
     from phalanx.experiment.experiment import Experiment, run
     from phalanx.experiment.result import Result
     from phalanx.experiment.tasks import Partial, Script
@@ -18,7 +25,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "errors": "PhalanxError RunFailed",
     "experiment.configs": "CheckpointConfig FailureConfig RunConfig ScalingConfig",
-    "experiment.executors": "Executor LocalExecutor LocalTunnel SlurmExecutor SSHTunnel",
+    "experiment.executors": "Executor KubernetesExecutor LocalExecutor LocalTunnel SlurmExecutor SSHTunnel",
     "experiment.experiment": "Experiment run",
     "experiment.result": "Result",
     "experiment.tasks": "Partial Script",
@@ -31,6 +38,7 @@ __all__ = [
     "Executor",
     "Experiment",
     "FailureConfig",
+    "KubernetesExecutor",
     "LocalExecutor",
     "LocalTunnel",
     "Partial",

@@ -5,6 +5,8 @@ import signal
 LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 EXIT_REPLACE_ME = 75
 """An agent's exit code when its node is going away and the run should go on elsewhere."""
+EXIT_FOR_GOOD = 3
+"""In a pod: the run has failed or was cancelled, so another pod would be of no use."""
 
 _LONGEST_SOCKET_FOLDER = 50
 

@@ -56,6 +56,8 @@ class Placement:
     loopback: bool = False
     allocation: str | None = None
     """Set where the scheduler gives and takes all nodes together, so that no lost one is waited for."""
+    one_by_one: bool = False
+    """The scheduler places each node when it can, so waiting for one is queueing and not a fault."""
 
 
 def for_node(inherited: Mapping[str, str], launch: Launch, job: Job, placement: Placement, cores: int) -> Env:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from phalanx.agent import network, retries, saved, stacks, workdir
+from phalanx.agent import gathering, network, retries, saved, stacks, workdir
 from phalanx.agent.context import Context
 from phalanx.agent.supervisor import Phase, Standing, Supervisor
 from phalanx.agent.wire import HANDSHAKE_TIMEOUT, Wire, WireError
@@ -45,12 +45,12 @@ class Leader:
         self._strangers: dict[Wire, None] = {}
         self._attempt: Attempt | None = None
         self._supervisor: Supervisor | None = None
-        self._ended = asyncio.Event()
+        self._news = asyncio.Event()
         self._answering: set[Path] = set()
         self._markers: list[Path] = []
         self._clock = 0.0
         """Seconds that this process was awake for, so that its own pause is not held against the nodes."""
-        self._leaving = False
+        self._leaving = self._gives_back = False
         self._abandoned_because: str | None = None
         self._allocation = context.placement.allocation
         self._save_folders: list[str] = []
@@ -75,7 +75,7 @@ class Leader:
             server.close()
             over = self._launch.result() is not None
             for node, peer in self._peers.items():
-                if over or node == 0 or self._allocation:
+                if over or node == 0 or self._allocation or self._gives_back:
                     peer.wire.send({"type": "bye"})
                 peer.wire.close()
 
@@ -83,26 +83,59 @@ class Leader:
         attempts = self._launch.attempts()
         outcomes = retries.outcomes(self._launch)
         spent = sum(o.ended - a.claim()["time"] for a, o in zip(attempts, outcomes, strict=True))
-        self._deadline = deadline = self._job.time and self._clock + self._job.time - spent
+        self._deadline = self._job.time and self._clock + self._job.time - spent
         await asyncio.to_thread(workdir.unpack, self._launch, self._job)
-        while not (result := self._result(outcomes, deadline)):
+        if one_by_one := self._context.placement.one_by_one:
+            write_json(self._launch.leader_file, self._describe(port))
+        while not (result := self._result(outcomes)):
             if self._leaving:
                 return
-            outcomes.append(await self._run_attempt(port, outcomes, deadline))
+            if not one_by_one or await self._gather():
+                outcomes.append(await self._run_attempt(port, outcomes))
         self._launch.conclude(result)
 
-    def _result(self, outcomes: list[Outcome], deadline: float | None) -> Outcome | None:
+    async def _gather(self) -> bool:
+        """Whether all nodes are here. This is queueing: it is no attempt, and does not count against --time."""
+        began, patience = self._clock, gathering.patience(self._launch, self._job)
+        try:
+            while True:
+                self._dismiss_leavers()
+                requests = os.listdir(self._launch.path)
+                if self._leaving or {self._launch.cancel_file.name, self._launch.result_file.name} & {*requests}:
+                    return False
+                if len(self._peers) == self._job.nodes:
+                    return True
+                if self._clock - began >= patience:
+                    self._give_up_gathering()
+                    return False
+                await self._pass_time()
+                self._beat()
+        finally:
+            self._deadline = self._deadline and self._deadline + self._clock - began
+
+    def _give_up_gathering(self) -> None:
+        published = (read_json(self._launch.leader_file) or {}).get("time")
+        for node in set(range(self._job.nodes)) - self._peers.keys():
+            complaint = read_json(self._launch.unreachable_file(node))
+            if complaint and complaint["leader"] == published:
+                message = f"node {node} ({complaint['host']}) did not join: {complaint['problem']}"
+                cause = Cause(Kind.CHECK_FAILED, message, node=node, detail="Does a NetworkPolicy keep the pods apart?")
+                return self._launch.conclude(Outcome(State.FAILED, time.time(), cause))
+        self._leaving = self._gives_back = True
+        return gathering.note_round(self._launch)
+
+    def _result(self, outcomes: list[Outcome]) -> Outcome | None:
         if result := self._launch.result() or retries.final_result(self._job, outcomes):
             return result
         if self._launch.cancel_file.exists():
             return Outcome(State.CANCELLED, time.time())
         if self._abandoned_because:
             return Outcome(State.FAILED, time.time(), Cause(Kind.PREEMPTED, self._abandoned_because, EXIT_PREEMPTED))
-        if deadline is not None and self._clock >= deadline:
+        if self._deadline is not None and self._clock >= self._deadline:
             return Outcome(State.FAILED, time.time(), retries.time_is_up(self._job))
         return None
 
-    async def _run_attempt(self, port: int, earlier: list[Outcome], deadline: float | None) -> Outcome:
+    async def _run_attempt(self, port: int, earlier: list[Outcome]) -> Outcome:
         run = self._launch.run
         attempt = self._claim(port)
         markers = [folder / f".phalanx-shared-{attempt.number}" for folder in (run.work_dir, run.checkpoint_dir)]
@@ -113,30 +146,37 @@ class Leader:
         standing = Standing(
             restarts=attempt.number - 1,
             may_restart=retries.may_restart(self._job, earlier),
-            time_left=None if deadline is None else deadline - self._clock,
+            time_left=None if self._deadline is None else self._deadline - self._clock,
             markers=list(map(str, markers)),
         )
         self._markers = markers
-        self._attempt, self._ended = attempt, asyncio.Event()
+        self._attempt = attempt
         self._supervisor = supervisor = Supervisor(self._job, standing, self, self._clock)
+        self._dismiss_leavers()
         for node, peer in list(self._peers.items()):
-            if peer.leaving and node != 0:
-                self._peers.pop(node).wire.send({"type": "bye"})
-            else:
-                supervisor.joined(node, peer.hello)
+            supervisor.joined(node, peer.hello)
         while supervisor.phase is not Phase.ENDED:
-            before = time.monotonic()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), _TICK)
-            self._clock += min(_LONGEST_TICK, time.monotonic() - before)
+            await self._pass_time()
             self._tick(attempt, supervisor)
         self._remove_markers()
+        self._supervisor = None
         outcome = supervisor.outcome(time.time())
         if judged := self._judged_by_saves(attempt, outcome.cause, bool(earlier)):
             outcome = replace(outcome, reached={**outcome.reached, "saved": saved.since(judged, self._save_folders)})
         if not self._launch.create_even_if_full(attempt.outcome_file, outcome.to_json()):
             raise Deposed
         return outcome
+
+    async def _pass_time(self) -> None:
+        before = time.monotonic()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._news.wait(), _TICK)
+        self._news.clear()
+        self._clock += min(_LONGEST_TICK, time.monotonic() - before)
+
+    def _dismiss_leavers(self) -> None:
+        for node in [node for node, peer in self._peers.items() if peer.leaving and node != 0]:
+            self._peers.pop(node).wire.send({"type": "bye"})
 
     def _judged_by_saves(self, attempt: Attempt, cause: Cause | None, is_retry: bool) -> list[Attempt]:
         """The attempts that must have saved something for another to follow."""
@@ -149,7 +189,12 @@ class Leader:
         claimed = self._attempt or next(reversed(run.attempts()), None)
         attempt = run.attempt(claimed.number + 1 if claimed else 1)
         attempt.path.mkdir(parents=True, exist_ok=True)
-        claim = {
+        if not create_json(attempt.claim_file, self._describe(port)):
+            raise Deposed
+        return attempt
+
+    def _describe(self, port: int) -> Json:
+        return {
             "launch": self._launch.number,
             "time": time.time(),
             "host": self._context.host,
@@ -158,17 +203,17 @@ class Leader:
             "port": port,
             "addresses": [network.LOOPBACK] if self._context.placement.loopback else network.outward_addresses(),
         }
-        if not create_json(attempt.claim_file, claim):
-            raise Deposed
-        return attempt
 
-    def _tick(self, attempt: Attempt, supervisor: Supervisor) -> None:
-        if attempt.outcome_file.exists():
-            raise Deposed
+    def _beat(self) -> None:
         for node, peer in list(self._peers.items()):
             peer.wire.send({"type": "beat"})
             if self._clock - peer.last_heard > self._job.heartbeat_timeout:
                 self._drop(node, peer, f"its agent was silent for {duration(self._job.heartbeat_timeout)}")
+
+    def _tick(self, attempt: Attempt, supervisor: Supervisor) -> None:
+        if attempt.outcome_file.exists():
+            raise Deposed
+        self._beat()
         requests = os.listdir(self._launch.path)
         if self._launch.cancel_file.name in requests:
             supervisor.cancel(at_once=self._launch.kill_file.name in requests)
@@ -239,6 +284,8 @@ class Leader:
 
     async def _listen(self, node: int, peer: _Peer) -> None:
         self._peers[node] = peer
+        if len(self._peers) == self._job.nodes:
+            self._news.set()
         if self._supervisor:
             self._supervisor.joined(node, peer.hello)
         try:
@@ -266,7 +313,7 @@ class Leader:
 
     def _wake_if_ended(self) -> None:
         if self._supervisor and self._supervisor.phase is Phase.ENDED:
-            self._ended.set()
+            self._news.set()
 
     # The supervisor's effects
 

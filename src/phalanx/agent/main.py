@@ -46,16 +46,24 @@ def main(launch_dir: Path) -> int:
         host = os.environ.get("SLURMD_NODENAME", host)
     if args.enclosed:
         return _serve(launch, placement, host, Path(args.enclosed), None)
-    if (args.slurm and not _take_seat(launch, placement, host)) or not _has_secrets(launch, placement, host):
+    if args.slurm and not _take_seat(launch, placement, host):
+        return 1
+    return serve_node(launch, placement, host, args.scratch, args.lifeline)
+
+
+def serve_node(
+    launch: Launch, placement: Placement, host: str, temp_dir: str | None = None, lifeline: int | None = None
+) -> int:
+    if not _has_secrets(launch, placement, host):
         return 1
     for folder in launch.job().own_folders():
         with contextlib.suppress(OSError):  # Most jobs never use it.
             os.makedirs(folder, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="phalanx-", dir=args.scratch or short_temp_dir()) as scratch:
+    with tempfile.TemporaryDirectory(prefix="phalanx-", dir=temp_dir or short_temp_dir()) as scratch:
         if launch.job().enclosure not in (None, PYXIS):
             who = f"node {placement.node} ({host})"
-            return porter.run(launch, sys.argv[1:], Path(scratch), args.lifeline, who)
-        return _serve(launch, placement, host, Path(scratch), args.lifeline)
+            return porter.run(launch, sys.argv[1:], Path(scratch), lifeline, who)
+        return _serve(launch, placement, host, Path(scratch), lifeline)
 
 
 def _serve(launch: Launch, placement: Placement, host: str, scratch: Path, lifeline: int | None) -> int:

@@ -71,6 +71,8 @@ class Node:
     async def _serve(self) -> None:
         while wire := await rendezvous.join(self._context, give_up=lambda: self.dismissed):
             self._wire, self._silent_beats = wire, 0
+            if self._leave_notice:
+                self._tell("preempted", **self._leave_notice)
             try:
                 while (order := await wire.receive())["type"] != "bye":
                     self._silent_beats = 0

@@ -1,15 +1,17 @@
-"""Finding the leader. It publishes its addresses in the run folder, in its claim on the newest attempt."""
+"""Finding the leader. It publishes its addresses in the run folder: in its claim on an attempt, or ahead of that."""
 
 import asyncio
 import contextlib
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+from phalanx.agent import gathering
 from phalanx.agent.context import Context
 from phalanx.agent.network import LOOPBACK
 from phalanx.agent.wire import HANDSHAKE_TIMEOUT, Wire, WireError
-from phalanx.record.files import write_json
+from phalanx.record.files import Json, read_json, write_json
 from phalanx.record.outcome import Kind
 from phalanx.record.words import duration
 
@@ -18,15 +20,15 @@ _COMPLAIN_AFTER = 10.0
 
 
 async def join(context: Context, give_up: Callable[[], bool]) -> Wire | None:
-    """A connection to the leader; None if the run is over or `give_up` says so."""
-    launch, timeout = context.launch, context.job.join_timeout
+    """A connection to the leader; None if the run is over, `give_up` says so, or this node gives its place back."""
+    launch, one_by_one = context.launch, context.placement.one_by_one
+    timeout = gathering.patience(launch, context.job) if one_by_one else context.job.join_timeout
     began = time.monotonic()
     problem = f"node 0 has published no address in {launch.run.path}; do all nodes share that folder?"
     while (waited := time.monotonic() - began) < timeout:
         if launch.result() or give_up():
             return None
-        attempts = launch.run.attempts()
-        claim = attempts[-1].claim() if attempts else {}
+        claim, complaint_file = _published(context)
         if (claim.get("launch"), claim.get("allocation")) == (launch.number, context.placement.allocation):
             addresses = [LOOPBACK] if context.node == 0 else claim["addresses"]
             wire = None
@@ -34,16 +36,27 @@ async def join(context: Context, give_up: Callable[[], bool]) -> Wire | None:
             if context.node != 0 or claim["pid"] == os.getpid():
                 wire = await _first_to_answer(context, addresses, claim["port"], min(HANDSHAKE_TIMEOUT, timeout / 3))
             if wire:
+                with contextlib.suppress(OSError):
+                    complaint_file.unlink()
                 return wire
             problem = f"it cannot reach node 0 on port {claim['port']} of {', '.join(addresses) or 'any address'}"
             if time.monotonic() - began > min(_COMPLAIN_AFTER, timeout / 4):
                 with contextlib.suppress(OSError):
-                    write_json(
-                        attempts[-1].unreachable_file(context.node),
-                        {"host": context.host, "problem": problem},
-                    )
+                    write_json(complaint_file, {"host": context.host, "problem": problem, "leader": claim["time"]})
         await asyncio.sleep(min(1.0, 0.01 + waited / 20))
+    if one_by_one:
+        return None
     raise context.fault(Kind.CHECK_FAILED, f"gave up joining after {duration(timeout)}: {problem}")
+
+
+def _published(context: Context) -> tuple[Json, Path]:
+    """The leader's addresses, and where to say that they cannot be reached."""
+    launch = context.launch
+    if context.placement.one_by_one:
+        os.listdir(launch.path)  # Makes NFS look again.
+        return read_json(launch.leader_file) or {}, launch.unreachable_file(context.node)
+    attempt = next(reversed(launch.run.attempts()), launch.run.attempt(1))
+    return attempt.claim(), attempt.unreachable_file(context.node)
 
 
 async def _first_to_answer(context: Context, addresses: list[str], port: int, timeout: float) -> Wire | None:

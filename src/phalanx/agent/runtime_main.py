@@ -1,7 +1,12 @@
 """Copied to `__main__.py` in a launch's runtime folder, which makes that folder a program."""
 
+import os
 import sys
 from pathlib import Path
+
+if sys.version_info < (3, 10):  # noqa: UP036
+    print("phalanx: this is Python %d.%d, and the agent needs 3.10 or later" % sys.version_info[:2])  # noqa: UP031
+    sys.exit(2)
 
 from phalanx.record.folder import Launch
 
@@ -11,6 +16,8 @@ role, *arguments = sys.argv[1:] or [""]
 if role in ("shell", "enclosed-shell"):
     from phalanx.agent import shell
 
+    if arguments[0].startswith("--term="):  # Where no variable can be passed in.
+        os.environ["TERM"] = arguments.pop(0).removeprefix("--term=")
     sys.exit(shell.main(launch_dir, int(arguments[0]), arguments[1:], is_enclosed=role != "shell"))
 elif role == "steward":
     from phalanx.agent.slurm.steward import Steward
@@ -24,6 +31,10 @@ elif role == "build-environment":
     from phalanx.agent import building
 
     sys.exit(building.main(Launch.at(launch_dir)))
+elif role == "pod":
+    from phalanx.agent import pod
+
+    sys.exit(pod.main(Launch.at(launch_dir)))
 else:
     from phalanx.agent import main
 

@@ -1,8 +1,10 @@
 """A launch's secrets: reading their private file, and keeping their values out of all that is recorded."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -22,6 +24,9 @@ class Secrets(NamedTuple):
 def load(launch: Launch) -> Secrets:
     """Empty if the file is gone."""
     stored = read_json(launch.secrets_file) or {}
+    if "folder" in stored:  # The platform keeps the values, and shows each as a file.
+        files = (Path(stored["folder"], variable) for variable in launch.job().secrets)
+        return Secrets({file.name: os.fsdecode(file.read_bytes()).rstrip("\r\n") for file in files if file.exists()})
     return Secrets(stored.get("env", {}), stored.get("registry_login"))
 
 

@@ -8,7 +8,7 @@ from phalanx.errors import PhalanxError
 if TYPE_CHECKING:
     from phalanx.backends.base import Backend, Place
 
-KINDS = ("local", "slurm")
+KINDS = ("local", "slurm", "kubernetes")
 
 
 @functools.cache
@@ -22,4 +22,8 @@ def at(place: "Place") -> "Backend":
         from phalanx.backends.slurm.backend import SlurmBackend
 
         return SlurmBackend(place)
+    if place.backend == "kubernetes":
+        from phalanx.backends.kubernetes.backend import KubernetesBackend
+
+        return KubernetesBackend(place)
     raise PhalanxError(f"This Phalanx has no backend named {place.backend}. Upgrade it.")

@@ -1,5 +1,7 @@
 """The seam between runs and the places where they run."""
 
+import contextlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +11,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from phalanx.errors import PhalanxError
 from phalanx.home import runs_dir
-from phalanx.hosts.host import connect
+from phalanx.hosts.host import Host, connect
 from phalanx.hosts.mirror import Part
+from phalanx.record.files import Json
 from phalanx.record.folder import Launch, RunFolder
 from phalanx.record.job import Job
+from phalanx.record.outcome import Outcome
 
 if TYPE_CHECKING:
+    from phalanx.agent.secrets import Secrets
     from phalanx.job.spec import JobSpec
 
 
@@ -25,6 +30,13 @@ class Place(NamedTuple):
     host: str | None = None
     run_root: str | None = None
     python: str | None = None
+    settings: tuple[tuple[str, str], ...] = ()
+    """The backend's own, by name."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the nodes have other files than this machine."""
+        return bool(self.host or self.settings)
 
 
 class Rejected(PhalanxError):
@@ -88,6 +100,7 @@ class Sighting:
 
     presence: Presence
     reason: str | None = None
+    """For a launch that is placed: what keeps a node from starting."""
 
 
 class Backend(ABC):
@@ -96,10 +109,12 @@ class Backend(ABC):
     orders_runs: bool
     poll_interval: float
     """The shortest pause between two looks at a run."""
+    runs_in_pods = False
+    """Every job needs an image, and may name the cluster's own secrets and volumes."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        self.host = connect(place.host)
+        self.host: Host = connect(place.host)
 
     def folder(self, run_id: str) -> RunFolder:
         """A run's folder as its nodes see it."""
@@ -146,6 +161,10 @@ class Backend(ABC):
         for request in [launch.kill_file] * at_once + [launch.cancel_file]:
             self.post(launch, request)
 
+    def secrets_on_file(self, secrets: "Secrets") -> Json:
+        """What the launch's private file holds."""
+        return secrets._asdict()
+
     def job_id(self, launch: Launch) -> str | None:
         """The scheduler's own name for a launch."""
         return None
@@ -153,3 +172,15 @@ class Backend(ABC):
     @abstractmethod
     def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
         """A local command that runs `command` (a shell if empty) on a node, with the job's environment."""
+
+    def _own(self, launch: Launch) -> Launch:
+        """The client's own folder for a launch."""
+        return RunFolder(runs_dir() / launch.run.id).launch(launch.number)
+
+    def _conclude(self, launch: Launch, outcome: Outcome, replace: bool = False) -> None:
+        """Record an end that only the scheduler knows of."""
+        real, content = self.folder(launch.run.id).launch(launch.number), json.dumps(outcome.to_json()).encode()
+        with contextlib.suppress(FileNotFoundError):
+            self.host.ask("create", path=str(real.result_file), data=content, replace=replace)
+        self.host.ask("remove", path=str(real.secrets_file))
+        self.refresh([self._own(launch).run], Part.STATE)

@@ -22,10 +22,6 @@ def choose(host: Host, job: Job, launch: Launch, tools: Sequence[str]) -> Job:
     """`tools` are those that can run an image here, the best first."""
     if not (job.image or job.mounts):
         return job
-    if hiding := job.mounts_over(str(launch.run.path)):
-        raise PhalanxError(
-            f"A mount at {hiding.path} would hide the run's folder, {launch.run.path}. Mount it elsewhere."
-        )
     if not job.image:
         return replace(job, enclosure=_bubblewrap(host))
     for path in (path for each in commands.mounts(job, launch) for path in each[:2]):

@@ -22,14 +22,19 @@ class Target:
     defaults: Json = field(default_factory=dict)
     """Keys of the job spec."""
     storage: str | None = None
+    shapes: dict[str, Json] = field(default_factory=dict)
+    """Named sets of keys of the job spec."""
 
     def to_json(self) -> Json:
-        return {"name": self.name, **self.place._asdict(), "storage": self.storage, "defaults": self.defaults}
+        place = self.place._asdict() | {"settings": dict(self.place.settings)}
+        return {"name": self.name, **place, "storage": self.storage, "defaults": self.defaults, "shapes": self.shapes}
 
     @classmethod
     def from_json(cls, stored: Json) -> "Target":
-        place = Place(*(stored[key] for key in Place._fields))
-        return cls(stored["name"], place, dict(stored["defaults"]), stored.get("storage"))
+        settings = tuple(sorted(dict(stored.get("settings", {})).items()))
+        place = Place(stored["backend"], stored["host"], stored["run_root"], stored["python"], settings)
+        shapes = dict(stored.get("shapes", {}))
+        return cls(stored["name"], place, dict(stored["defaults"]), stored.get("storage"), shapes)
 
 
 def saved_names() -> list[str]:
@@ -63,7 +68,7 @@ def require_name(name: str) -> None:
 
 def checked_place(backend: str, host: str | None, run_root: str | None, python: str | None) -> Place:
     if backend not in KINDS:
-        raise PhalanxError(f"There is no backend named {backend}. There are {' and '.join(KINDS)}.")
+        raise PhalanxError(f"There is no backend named {backend}. There are {', '.join(KINDS)}.")
     if backend == "local" and (host or run_root or python):
         raise PhalanxError("A local target runs here, under PHALANX_HOME. Remove --host, --run-root and --python.")
     if host is not None and not re.fullmatch(r"\w[\w.@:%+/\[\]-]*", host):
@@ -75,12 +80,12 @@ def checked_place(backend: str, host: str | None, run_root: str | None, python: 
     return Place(backend, host, run_root or None, python or None)
 
 
-def checked_storage(storage: str | None, host: str | None) -> str | None:
+def checked_storage(storage: str | None, is_remote: bool) -> str | None:
     if storage and re.fullmatch(r"s3://[\w.-]+(/.*)?", storage):
         return storage.rstrip("/")
     if storage and (":" in storage or "$" in storage or not storage.isprintable()):
         raise PhalanxError(f"{storage!r} cannot be a storage. Give a plain path, or s3://BUCKET/PREFIX.")
-    return str(Path(storage).expanduser().resolve()) if storage and not host else storage or None
+    return str(Path(storage).expanduser().resolve()) if storage and not is_remote else storage or None
 
 
 def save(target: Target, replace: bool) -> None:

@@ -1,5 +1,7 @@
 """Arguments and options that several commands share."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +11,18 @@ if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
 
 
-_ADD_UP = {"env", "links", "datasets", "sbatch", "secrets", "mounts"}
+_ADD_UP = {
+    "env",
+    "links",
+    "datasets",
+    "sbatch",
+    "secrets",
+    "mounts",
+    "node_selector",
+    "tolerations",
+    "resources",
+    "pod_patch",
+}
 
 
 def _option(metavar: str | None, text: str, *names: str) -> Any:
@@ -47,10 +60,10 @@ Secrets = Annotated[
     list[str] | None, _option("[VARIABLE=]NAME", "Give the job a saved secret as a variable. Repeatable.", "--secret")
 ]
 Mounts = Annotated[
-    list[str] | None, _option("SOURCE:PATH[:ro]", "Show a storage folder, or host:FOLDER, at PATH.", "--mount")
+    list[str] | None, _option("SOURCE:PATH[:ro]", "Show a storage folder, host:FOLDER or pvc:CLAIM at PATH.", "--mount")
 ]
 Image = Annotated[str | None, _option("IMAGE", "Run in this container image. It needs only Python.", "--image")]
-ImagePullSecret = Annotated[str | None, _option("NAME", "A secret that holds USER:PASSWORD for its registry.")]
+ImagePullSecret = Annotated[str | None, _option("NAME", "A saved USER:PASSWORD for its registry, or Kubernetes' own.")]
 ShmSize = Annotated[str | None, _option("SIZE", "The limit of a container's /dev/shm. Default: 64G.")]
 Metric = Annotated[str | None, _option("NAME", "Rank a sweep's runs by this metric's last value.")]
 Mode = Annotated[str | None, _option("min|max", "Which is best. Default: min.")]
@@ -80,17 +93,63 @@ Modules = Annotated[list[str] | None, _option("NAME", "Load this module first. R
 Environment = Annotated[str | None, _option("NAME|PREFIX", "A conda, micromamba or virtual environment to run in.")]
 Requirements = Annotated[str | None, _option("FILE", "Build the environment from requirements.txt or a conda file.")]
 
-CpusPerProc = Annotated[int | None, _option("N", "CPUs for each rank. Default: 1, or up to 8 for each GPU.")]
-Memory = Annotated[str | None, _option("SIZE", "Memory for each node, as in 64G, or all.", "--memory", "--mem")]
-GpuType = Annotated[str | None, _option("TYPE", "The kind of GPU, as the cluster spells it.")]
-AllocationTime = Annotated[str | None, _option("TIME", "Ask for this much at a time, then save and queue again.")]
 Partition = Annotated[str | None, _option("NAME", "Slurm's partition.", "--partition", "-p")]
 Account = Annotated[str | None, _option("NAME", "Slurm's account.", "--account", "-A")]
-Qos = Annotated[str | None, _option("NAME", "Slurm's QOS.")]
-Constraint = Annotated[str | None, _option("FEATURES", "Slurm's constraint.")]
-Reservation = Annotated[str | None, _option("NAME", "Slurm's reservation.")]
-Exclude = Annotated[str | None, _option("NODES", "Nodes to stay off.")]
-Sbatch = Annotated[list[str] | None, _option("OPTION", "Any other sbatch option, as in --sbatch=--exclusive.")]
+
+
+def _one(metavar: str, text: str, *names: str) -> Any:
+    return Annotated[str | None, _option(metavar, text, *names)]
+
+
+def _many(metavar: str, text: str, *names: str) -> Any:
+    return Annotated[list[str] | None, _option(metavar, text, *names)]
+
+
+SHAPE = {
+    "cpus_per_proc": Annotated[int | None, _option("N", "CPUs for each rank. Default: 1, or up to 8 for each GPU.")],
+    "memory": _one("SIZE", "Memory for each node, as in 64G, or all.", "--memory", "--mem"),
+    "gpu_type": _one("TYPE", "The kind of GPU, as the cluster spells it."),
+    "partition": Partition,
+    "constraint": _one("FEATURES", "Slurm's constraint."),
+    "sbatch": _many("OPTION", "Any other sbatch option, as in --sbatch=--exclusive."),
+    "node_group": _one("NAME|LABEL=VALUE", "Kubernetes: the nodes to run on, whose taint is tolerated."),
+    "node_selector": _many("LABEL=VALUE", "Kubernetes: a label that the nodes must have."),
+    "tolerations": _many("KEY[=VALUE][:EFFECT]", "Kubernetes: a taint to tolerate.", "--toleration"),
+    "resources": _many("NAME=AMOUNT", "Kubernetes: more for each pod, as in rdma/hca=1.", "--resource"),
+    "pod_patch": _many("FILE|YAML", "Kubernetes: merged into the pod template."),
+}
+"""What a node is made of."""
+SITE = {
+    "shape": _one("NAME", "A kind of node that `target shape` has saved."),
+    "allocation_time": _one("TIME", "Ask for this much at a time, then save and queue again."),
+    "account": Account,
+    "qos": _one("NAME", "Slurm's QOS."),
+    "reservation": _one("NAME", "Slurm's reservation."),
+    "exclude": _one("NODES", "Slurm's nodes to stay off."),
+    "priority": _one("CLASS", "Kubernetes: a priority class."),
+    "service_account": _one("NAME", "Kubernetes: the pods' service account."),
+    "queue": _one("NAME", "Kubernetes: Kueue's local queue."),
+}
+
+
+def also(more: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command more options, which it reads from its context."""
+
+    def extend(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def extended(**given: Any) -> None:
+            command(**{name: value for name, value in given.items() if name not in more})
+
+        own = inspect.signature(command)
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for name, kind in more.items()
+        ]
+        extended.__signature__ = own.replace(parameters=[*own.parameters.values(), *added])  # type: ignore[attr-defined]
+        extended.__annotations__ = {**command.__annotations__, **more}
+        return extended
+
+    return extend
 
 
 def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callable[[str], str]) -> "JobSpec":
@@ -107,7 +166,7 @@ def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callab
             values.pop(other, None)
 
     def flag(key: str) -> str:
-        return f"--{key.removesuffix('s') if key in _ADD_UP else key.replace('_', '-')}"
+        return f"--{(key.removesuffix('s') if key in _ADD_UP else key).replace('_', '-')}"
 
     for key in base.keys() & flags.keys() & _ADD_UP:
         inherited = getattr(build({key: base[key], "command": "true"}, origin), key)

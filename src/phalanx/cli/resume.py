@@ -5,6 +5,7 @@ import typer
 from phalanx.cli import options
 
 
+@options.also(options.SHAPE | options.SITE)
 def resume(
     ctx: typer.Context,
     run: options.RunName,
@@ -35,17 +36,6 @@ def resume(
     modules: options.Modules = None,
     environment: options.Environment = None,
     requirements: options.Requirements = None,
-    cpus_per_proc: options.CpusPerProc = None,
-    memory: options.Memory = None,
-    gpu_type: options.GpuType = None,
-    allocation_time: options.AllocationTime = None,
-    partition: options.Partition = None,
-    account: options.Account = None,
-    qos: options.Qos = None,
-    constraint: options.Constraint = None,
-    reservation: options.Reservation = None,
-    exclude: options.Exclude = None,
-    sbatch: options.Sbatch = None,
 ) -> None:
     """Go on with a stopped run, under the same id, work folder and code. Budgets and --time start afresh."""
     from phalanx.cli.launching import launch

@@ -27,6 +27,7 @@ class RunCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+@options.also(options.SHAPE | options.SITE)
 def run(
     ctx: typer.Context,
     words: Annotated[
@@ -67,17 +68,6 @@ def run(
     modules: options.Modules = None,
     environment: options.Environment = None,
     requirements: options.Requirements = None,
-    cpus_per_proc: options.CpusPerProc = None,
-    memory: options.Memory = None,
-    gpu_type: options.GpuType = None,
-    allocation_time: options.AllocationTime = None,
-    partition: options.Partition = None,
-    account: options.Account = None,
-    qos: options.Qos = None,
-    constraint: options.Constraint = None,
-    reservation: options.Reservation = None,
-    exclude: options.Exclude = None,
-    sbatch: options.Sbatch = None,
     sweep: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=A,B", help="One run for each value, as {NAME} or else --NAME=A. Repeatable."),

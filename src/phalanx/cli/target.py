@@ -1,4 +1,5 @@
-from dataclasses import asdict
+import contextlib
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,11 +18,20 @@ _Name = Annotated[str, typer.Argument(metavar="NAME")]
 
 
 @app.command()
+@options.also(options.SHAPE | options.SITE)
 def add(
     ctx: typer.Context,
     target: _Name,
-    backend: Annotated[str, typer.Option(metavar="slurm|local", help="What places the nodes.")],
+    backend: Annotated[str, typer.Option(metavar="slurm|kubernetes|local", help="What places the nodes.")],
     host: Annotated[str | None, typer.Option(metavar="ALIAS", help="The login host, as ssh knows it.")] = None,
+    volume: Annotated[
+        str | None, typer.Option(metavar="PVC[:PATH]", help="Kubernetes: a claim that all pods share, at /volume.")
+    ] = None,
+    namespace: Annotated[str | None, typer.Option(metavar="NAME", help="Kubernetes. Default: the context's.")] = None,
+    context: Annotated[str | None, typer.Option(metavar="NAME", help="Kubernetes. Default: the current one.")] = None,
+    helper_image: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="Kubernetes: a small image with Python, to reach the volume.")
+    ] = None,
     run_root: Annotated[
         str | None, typer.Option(metavar="PATH", help="A folder for runs that all nodes share.")
     ] = None,
@@ -43,28 +53,56 @@ def add(
     gpus_per_node: options.GpusPerNode = None,
     modules: options.Modules = None,
     environment: options.Environment = None,
-    cpus_per_proc: options.CpusPerProc = None,
-    memory: options.Memory = None,
-    gpu_type: options.GpuType = None,
-    allocation_time: options.AllocationTime = None,
-    partition: options.Partition = None,
-    account: options.Account = None,
-    qos: options.Qos = None,
-    constraint: options.Constraint = None,
-    reservation: options.Reservation = None,
-    exclude: options.Exclude = None,
-    sbatch: options.Sbatch = None,
 ) -> None:
     """Save a place to run. The job's options that are given here become its defaults."""
     from phalanx.backends import targets
 
     targets.require_name(target)
-    place = targets.checked_place(backend, host, run_root, python)
-    defaults = options.spec_from(ctx.params, {"command": "true"}, str).model_dump(
-        exclude_unset=True, exclude={"command"}
-    )
-    targets.save(targets.Target(target, place, defaults, targets.checked_storage(storage, host)), replace=force)
+    defaults = _keys_given(ctx)
+    cluster = {"volume": volume, "namespace": namespace, "context": context, "helper_image": helper_image}
+    if backend == "kubernetes":
+        from phalanx.backends.kubernetes import settings
+
+        if host:
+            raise PhalanxError("Kubernetes is reached through your kubeconfig. Remove --host; --context chooses one.")
+        place = settings.new_place(cluster, run_root, python, defaults)
+        if storage and not storage.startswith("s3://"):
+            storage = settings.Settings.of(place).on_volume(storage, "--storage")
+    elif given := [name for name, value in cluster.items() if value]:
+        raise PhalanxError(f"--{given[0].replace('_', '-')} is for --backend kubernetes. Remove it.")
+    else:
+        place = targets.checked_place(backend, host, run_root, python)
+    shapes = {}
+    with contextlib.suppress(PhalanxError):
+        shapes = targets.find(target).shapes
+    storage = targets.checked_storage(storage, place.is_remote)
+    targets.save(targets.Target(target, place, defaults, storage, shapes), replace=force)
     print(f"Saved {target}. Try it with `phalanx target check {target}`.")
+
+
+@app.command("shape")
+@options.also(options.SHAPE)
+def save_shape(
+    ctx: typer.Context,
+    target: Annotated[str, typer.Argument(metavar="TARGET")],
+    label: _Name,
+    gpus_per_node: options.GpusPerNode = None,
+    procs_per_node: options.ProcsPerNode = None,
+    shm_size: options.ShmSize = None,
+    env: options.Env = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Forget the shape.")] = False,
+) -> None:
+    """Name a kind of node on a target, such as gpu.8xh100-80gb, for `run --shape`."""
+    from phalanx.backends import targets
+
+    found, keys = targets.find(target), _keys_given(ctx)
+    if bool(keys) == remove:
+        raise PhalanxError("Give what the shape is made of, as in --gpus-per-node 8 --memory 1T, or else --remove.")
+    if remove and label not in found.shapes:
+        raise PhalanxError(f"The target {target} has no shape named {label}.")
+    shapes = {name: each for name, each in (found.shapes | {label: keys}).items() if each}
+    targets.save(replace(found, shapes=shapes), replace=True)
+    print(f"{'Removed' if remove else 'Saved'} the shape {label} on {target}.")
 
 
 @app.command()
@@ -88,6 +126,8 @@ def ls(target: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None, a
     rows = [row for each in listed for row in _rows(each)]
     terminal.print_table(("TARGET", "HOST", "PARTITION", "FREE NODES", "FREE GPUS", "TIME LIMIT"), rows)
     for each in listed:
+        if each["shapes"]:
+            print(f"{each['name']} has the shapes {', '.join(each['shapes'])}")
         if each["problem"]:
             terminal.warning(f"{each['name']}: {each['problem']}")
     return None
@@ -103,6 +143,7 @@ def check(
     account: options.Account = None,
     modules: options.Modules = None,
     environment: options.Environment = None,
+    image: options.Image = None,
 ) -> None:
     """Run a tiny job end to end: the queue, shared storage, the network, and a collective if torch is there."""
     import shutil
@@ -140,6 +181,10 @@ def rm(target: _Name) -> None:
     print(f"Removed {target}")
 
 
+def _keys_given(ctx: typer.Context) -> Json:
+    return options.spec_from(ctx.params, {"command": "true"}, str).model_dump(exclude_unset=True, exclude={"command"})
+
+
 def _describe(target: "Target") -> Json:
     from phalanx import backends
 
@@ -151,7 +196,7 @@ def _describe(target: "Target") -> Json:
 
 
 def _rows(target: Json) -> list[tuple[str, ...]]:
-    start = (target["name"], target["host"] or "")
+    start = (target["name"], target["host"] or target["settings"].get("context", ""))
     chosen = target["defaults"].get("partition")
     rows: list[tuple[str, ...]] = [
         (

@@ -53,7 +53,7 @@ def print_plan(prepared: Prepared, as_json: bool) -> None:
         ("setup", (job.setup or "").strip()),
         ("env", "\n".join(f"{name}={shlex.quote(value)}" for name, value in job.env.items())),
         ("secrets", ", ".join(v if v == name else f"{v} from {name}" for v, name in job.secrets.items())),
-        ("image", f"{job.image}, by {job.enclosure}" if job.image else ""),
+        ("image", ", by ".join(filter(None, [job.image, job.enclosure])) if job.image else ""),
         ("mounts", "\n".join(f"{m.source} at {m.path}{', read-only' * m.read_only}" for m in job.mounts)),
         ("datasets", "\n".join(f"{name}={location}" for name, location in job.datasets.items())),
         ("budgets", f"{counted(job.max_restarts, 'restart')}, {counted(job.max_preemptions, 'preemption')}"),

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from typing import TextIO
 
 from phalanx.console import terminal
-from phalanx.record.outcome import State
 from phalanx.runs.logs import Event, Line, LogReader, Source
 from phalanx.runs.run import Patience, Run
 
@@ -149,8 +148,8 @@ def follow(
             outage = status.reason if status.out_of_touch else reader.outage
             if not patience.outlasts(outage) and (outage or not status.state.live or reader.finished):
                 return
-            if status.state is State.QUEUED and status.reason != waiting_for:
-                printer.say(f"queued: {(waiting_for := status.reason)}")
+            if status.held_up and status.reason != waiting_for:
+                printer.say(f"{status.state}: {(waiting_for := status.reason)}")
             between_polls(printer.say)
             patience.pause(busy)
     finally:

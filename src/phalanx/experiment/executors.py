@@ -16,6 +16,7 @@ from phalanx.job.sbatch import options as sbatch_options
 from phalanx.job.sbatch.header import Directive
 from phalanx.job.sbatch.notes import Notes, Weight
 from phalanx.job.sbatch.resources import Resources
+from phalanx.job.spec import build
 from phalanx.record.files import Json
 
 _Self = TypeVar("_Self", bound="Executor")
@@ -51,9 +52,6 @@ class Executor:
 
     def keys(self) -> Json:
         """Of the job spec."""
-        pull_secrets = _listed(self.image_pull_secrets)
-        if len(pull_secrets) > 1:
-            raise PhalanxError("A job has one image, so give one of image_pull_secrets.")
         values = {
             "on": self.on,
             "nodes": self.nodes,
@@ -66,10 +64,15 @@ class Executor:
             "mounts": list(map(_mount, _listed(self.mounts))),
             "setup": "\n".join(_listed(self.pre_launch_commands)),
             "image": self.container_image,
-            "image_pull_secret": next(iter(pull_secrets), None),
+            "image_pull_secret": self._pull_secret(),
             "shm_size": self.shared_memory_size and f"{self.shared_memory_size}M",
         }
         return merged({key: value for key, value in values.items() if value or value == 0}, self.options or {})
+
+    def _pull_secret(self) -> str | None:
+        if len(names := _listed(self.image_pull_secrets)) > 1:
+            raise PhalanxError("A job has one image, so give one of image_pull_secrets.")
+        return next(iter(names), None)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -156,6 +159,59 @@ class SlurmExecutor(Executor):
         return merged({key: value for key, value in values.items() if value not in (None, [])}, Executor.keys(self))
 
 
+@dataclass(kw_only=True, slots=True)
+class KubernetesExecutor(Executor):
+    """A saved target, or with `volume` a place of its own. The other fields are the job file's keys."""
+
+    on: str = "kubernetes"
+    volume: str | None = None
+    namespace: str | None = None
+    context: str | None = None
+    helper_image: str | None = None
+    resource_shape: str | None = None
+    node_group: str | None = None
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    tolerations: Sequence[str] = ()
+    resources: Mapping[str, object] = field(default_factory=dict)
+    cpus_per_task: int | None = None
+    memory: str | None = None
+    priority: str | None = None
+    service_account: str | None = None
+    queue: str | None = None
+    pod_patch: Mapping[str, Any] | str | None = None
+
+    def target(self) -> Target:
+        from phalanx.backends.kubernetes import settings
+
+        target = targets.find(self.on)
+        if target.place.backend != "kubernetes":
+            raise PhalanxError(f"The target {self.on} is not Kubernetes. Use Executor(on={self.on!r}).")
+        given = {name: getattr(self, name) for name in ("volume", "namespace", "context", "helper_image")}
+        if not any(given.values()):
+            return target
+        if target.place.settings:
+            raise PhalanxError(f"The target {self.on} has its volume and namespace. Leave those out, or else `on`.")
+        defaults = build({**self.keys(), "command": "true"}, "KubernetesExecutor's {}".format).model_dump()
+        return replace(target, place=settings.new_place(given, None, None, defaults))
+
+    def keys(self) -> Json:
+        values = {
+            name: getattr(self, name) for name in ("node_group", "memory", "priority", "service_account", "queue")
+        }
+        values |= {
+            "shape": self.resource_shape,
+            "node_selector": variables(self.node_selector),
+            "tolerations": _listed(self.tolerations),
+            "resources": variables(self.resources),
+            "cpus_per_proc": self.cpus_per_task,
+            "pod_patch": self.pod_patch and [self.pod_patch],
+        }
+        return merged({key: value for key, value in values.items() if value}, Executor.keys(self))
+
+    def _pull_secret(self) -> str | None:
+        return ",".join(_listed(self.image_pull_secrets))
+
+
 _SBATCH_FIELDS = (
     *("account", "partition", "qos", "time", "constraint", "exclude", "gres", "gpus_per_task", "cpus_per_task"),
     *("cpus_per_gpu", "mem", "mem_per_cpu", "mem_per_gpu", "exclusive", "comment"),
@@ -185,7 +241,12 @@ def with_own_python(values: Json, target: Target) -> Json:
     """A notebook's kernel is often not the Python on the PATH, and it is the one that its user means."""
     folder, found = os.path.dirname(sys.executable), shutil.which("python") or shutil.which("python3") or ""
     given = target.defaults | values
-    if target.place.host or given.get("image") or os.path.dirname(found) == folder or "PATH" in given.get("env", {}):
+    if (
+        target.place.is_remote
+        or given.get("image")
+        or os.path.dirname(found) == folder
+        or "PATH" in given.get("env", {})
+    ):
         return values
     return merged({"env": {"PATH": os.pathsep.join([folder, os.environ.get("PATH", "")])}}, values)
 

@@ -18,7 +18,6 @@ from phalanx.experiment.experiment import Experiment
 from phalanx.experiment.pickling import ByName
 from phalanx.experiment.result import Result
 from phalanx.experiment.tasks import Partial
-from phalanx.hosts.host import connect
 from phalanx.record.files import Json
 from phalanx.record.job import CHECKPOINT_VARIABLE
 from phalanx.runs.paths import Paths
@@ -131,7 +130,7 @@ def _storage(config: RunConfig, name: str, target: Target) -> Json:
     if config.storage_filesystem is not None:
         path, values = f"s3://{path.removeprefix('s3://')}", merged(values, _s3_access(config.storage_filesystem))
     elif "://" not in path:
-        paths = Paths(Path.cwd(), connect(target.place.host), dry_run=False)
+        paths = Paths(Path.cwd(), backends.at(target.place).host, dry_run=False)
         path = paths.absolute(path, "storage_path")
     return merged(values, {"env": {CHECKPOINT_VARIABLE: f"{path.rstrip('/')}/{name}"}})
 

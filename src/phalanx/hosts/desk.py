@@ -1,4 +1,4 @@
-"""All that a client asks of a login host. Over SSH, this file's text is sent to the host's python3 and served there.
+"""All that a client asks of a login host or a volume. This file's text is sent to a python3 there, and served.
 
 That may be Python 3.6, hence the quoted annotations. Any request may be repeated, since a dropped link hides whether
 it was carried out.
@@ -66,19 +66,19 @@ def absent(paths: "list[str]") -> "list[str]":
     return [path for path in paths if not (os.path.exists(path) or glob.glob(path))]
 
 
-def create(path: str, data: bytes = b"") -> None:
-    """Whole or not at all, and never in place of another."""
+def create(path: str, data: bytes = b"", replace: bool = False) -> None:
+    """Whole or not at all."""
     draft = os.path.join(os.path.dirname(path), "." + os.urandom(6).hex())
     if not os.path.isdir(os.path.dirname(path)):
         os.mkdir(os.path.dirname(path))
     with open(draft, "wb") as file:
         file.write(data)
     try:
-        os.link(draft, path)
+        (os.replace if replace else os.link)(draft, path)
     except FileExistsError:
         pass
     finally:
-        os.unlink(draft)
+        _or_nothing(os.unlink, draft)
 
 
 def link(path: str, target: str) -> None:
@@ -300,6 +300,8 @@ def _serve() -> None:
     sys.stdout.buffer.flush()
     while True:
         request, data = receive(sys.stdin.buffer)
+        if "KEEPER" in globals():  # A process that ends the host when it has long had no such signal.
+            os.kill(globals()["KEEPER"], signal.SIGUSR1)
         try:
             value = globals()[request.pop("do")](**request, **({} if data is None else {"data": data}))
         except OSError as error:

@@ -24,6 +24,8 @@ class Host:
     """This machine."""
 
     alias: str | None = None
+    is_started_to_ask = False
+    """Asking it anything starts something there, which a dry run must not."""
 
     @property
     def name(self) -> str:
@@ -42,6 +44,10 @@ class Host:
     @remembered
     def home(self) -> str:
         return str(self.ask("hello", variables="")["home"])
+
+    def sees(self, path: str) -> bool:
+        """Whether it has the nodes' view of a path."""
+        return True
 
     def terminal_command(self, command: Sequence[str]) -> list[str]:
         """A local command that runs `command` there, with this process's terminal."""

@@ -19,74 +19,46 @@ from phalanx.agent import short_temp_dir
 from phalanx.errors import PhalanxError
 from phalanx.home import home
 from phalanx.hosts import desk
-from phalanx.hosts.host import Host, LinkDown
+from phalanx.hosts.host import LinkDown
+from phalanx.hosts.remote import ANSWER_TIMEOUT, RemoteHost, desk_program
 
-_PAUSES_BEFORE_REDIAL = (0.0, 0.5, 2.0)
-_LONGEST_PAUSE = 30.0
 _LOGIN_TIMEOUT = 180.0
-_ANSWER_TIMEOUT = 600.0
 _SSH_FAILED = 255
 _UNLESS_CONFIGURED = {"connecttimeout": ("none", "20"), "serveraliveinterval": ("0", "10")}
 
 
-class SshHost(Host):
-    alias: str
-
+class SshHost(RemoteHost):
     def __init__(self, alias: str) -> None:
-        self.alias = alias
+        super().__init__(alias)
         self._desk: subprocess.Popen[bytes] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  A pipe would be held open by the shared connection.
         self._may_prompt = sys.stderr.isatty()
-        self._outage: LinkDown | None = None
-        self._pause = self._next_try = 0.0
         atexit.register(self._hang_up)
-
-    def ask(self, request: str, **arguments: Any) -> Any:
-        data = arguments.pop("data", None)
-        if self._outage and not self._worth_trying():
-            raise self._outage
-        # A link that has just dropped is redialled at once. One that is known to be down gets one try a pause.
-        for pause in (0.0, *(_PAUSES_BEFORE_REDIAL if self._desk else ())):
-            time.sleep(pause)
-            try:
-                answer, content = self._exchange({"do": request, **arguments}, data)
-            except (OSError, EOFError, ValueError):
-                self._outage = self._explain()
-                if _is_refusal(self._outage):
-                    break
-            else:
-                self._outage, self._pause = None, 0.0
-                if "error" in answer:
-                    number, text, path = answer["error"]
-                    raise OSError(number, text, self.spell(path or ""))
-                return answer["value"] if content is None else content
-        self._pause = min(_LONGEST_PAUSE, self._pause * 2 or 1.0)
-        self._next_try = time.monotonic() + self._pause
-        assert self._outage
-        raise self._outage
 
     def terminal_command(self, command: Sequence[str]) -> list[str]:
         return [*self._ssh, "-t" if sys.stdin.isatty() else "-T", "--", self.alias, _in_login_shell(command)]
 
     def _worth_trying(self) -> bool:
         """Logins that keep failing get an address banned, so after a refusal we wait for the user to log in."""
-        if time.monotonic() < self._next_try:
+        if not super()._worth_trying():
             return False
-        if self._outage and _is_refusal(self._outage):
+        if self._was_refused():
             self._next_try = time.monotonic() + self._pause
             return subprocess.run([*self._ssh, "-O", "check", "--", self.alias], capture_output=True).returncode == 0
         return True
 
+    def _was_refused(self) -> bool:
+        return any(words in str(self._outage) for words in ("Permission denied", "Too many authentication failures"))
+
     def _exchange(self, request: dict[str, Any], data: bytes | None) -> tuple[dict[str, Any], bytes | None]:
         process = self._desk or self._dial()
         assert process.stdin and process.stdout
-        with _killed_after(process, None if request.get("limit", 0) is None else _ANSWER_TIMEOUT):
+        with _killed_after(process, None if request.get("limit", 0) is None else ANSWER_TIMEOUT):
             desk.send(process.stdin, request, data)
             return desk.receive(process.stdout)
 
     def _dial(self) -> "subprocess.Popen[bytes]":
-        program = Path(desk.__file__).read_bytes()
-        start = ["python3", "-I", "-c", f"import sys; exec(sys.stdin.buffer.read({len(program)}))"]
+        start, program = desk_program("python3")
         # Only a command's first login may ask for a password or a code, never one made while polling.
         quietly = [] if self._may_prompt else ["-o", "BatchMode=yes"]
         self._may_prompt = False
@@ -114,7 +86,7 @@ class SshHost(Host):
         process.kill()
         return process.wait()
 
-    def _explain(self) -> LinkDown:
+    def _explain(self, error: Exception) -> LinkDown:
         code = self._hang_up()
         self._errors.seek(0)
         said = " ".join(self._errors.read().decode(errors="replace").splitlines()[-2:]).rstrip(". ") or "no answer"
@@ -148,10 +120,6 @@ def control_path(alias: str, state: Path | None = None) -> Path:
 def _in_login_shell(command: Sequence[str]) -> str:
     """Slurm's commands and `module` are often set up only there."""
     return shlex.join(["exec", "bash", "-lc", 'exec "$@"', "bash", *command])
-
-
-def _is_refusal(outage: LinkDown) -> bool:
-    return any(words in str(outage) for words in ("Permission denied", "Too many authentication failures"))
 
 
 @contextlib.contextmanager

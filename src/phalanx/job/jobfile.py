@@ -44,7 +44,9 @@ def read(path: Path) -> JobFile:
         name = str(key.value).replace("-", "_")
         name = _SINGULARS.get(name, name)
         _refuse_repeat(path, name, key, found.lines)
-        if not (isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NOTHING):
+        if name == "pod_patch" and not isinstance(node, yaml.ScalarNode):
+            found.values[name] = _typed(path, content, key.value)
+        elif not (isinstance(node, yaml.ScalarNode) and node.style is None and node.value in _NOTHING):
             found.values[name] = _value(path, node, depth=0)
     return found
 
@@ -74,6 +76,14 @@ def _value(path: Path, node: yaml.Node, depth: int) -> Any:
     for key, _ in node.value:
         _refuse_repeat(path, _value(path, key, depth + 1), key, lines)
     return {key.value: _value(path, item, depth + 1) for key, item in node.value}
+
+
+def _typed(path: Path, content: bytes, key: str) -> Any:
+    """Kubernetes tells 1 from "1", so here YAML's own reading counts."""
+    try:
+        return yaml.safe_load(content)[key]
+    except (yaml.YAMLError, ValueError) as error:
+        raise PhalanxError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def _refuse_repeat(path: Path, name: str, key: yaml.Node, lines: dict[str, int]) -> None:

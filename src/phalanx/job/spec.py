@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,11 +13,13 @@ from phalanx.errors import PhalanxError
 from phalanx.job.durations import to_seconds
 from phalanx.job.sbatch import options as sbatch_options
 from phalanx.record.job import Mount
+from phalanx.record.words import counted
 
 MOST_NODES = 16384
 MOST_PER_NODE = 1024
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_SITE_NAMES = ("partition", "account", "qos", "constraint", "reservation", "exclude", "gpu_type")
+_SITE_NAMES = ("partition", "account", "qos", "constraint", "reservation", "exclude")
+_POD_NAMES = ("node_group", "priority", "service_account", "queue")
 
 
 def _seconds(bare_is_seconds: bool) -> BeforeValidator:
@@ -78,10 +80,63 @@ class JobSpec(BaseModel):
     gpu_type: str | None = None
     memory: str | None = None
     sbatch: _Names = []
+    shape: str | None = None
+    node_group: str | None = None
+    node_selector: dict[str, str] = {}
+    tolerations: _Names = []
+    resources: dict[str, str] = {}
+    priority: str | None = None
+    service_account: str | None = None
+    queue: str | None = None
+    pod_patch: list[dict[str, Any]] = []
 
-    CLUSTER_KEYS: ClassVar = (*_SITE_NAMES, "allocation_time", "memory", "sbatch")
+    SLURM_KEYS: ClassVar = (*_SITE_NAMES, "allocation_time", "sbatch")
+    KUBERNETES_KEYS: ClassVar = (*_POD_NAMES, "node_selector", "tolerations", "resources", "pod_patch")
+    CLUSTER_KEYS: ClassVar = (*SLURM_KEYS, "gpu_type", "memory", "shape", *KUBERNETES_KEYS)
 
-    @field_validator(*_SITE_NAMES, mode="before")
+    def without_use_for(self, keys: Sequence[str], who: str) -> list[str]:
+        """A warning, if any of them is set."""
+        unused = ", ".join(key for key in keys if getattr(self, key))
+        return [f"{who} has no use for {unused}"] * bool(unused)
+
+    def ranks_and_gpus(self, warnings: list[str]) -> tuple[int, int]:
+        """For each node of a cluster."""
+        procs = self.procs_per_node or self.gpus_per_node or 1
+        asked = self.gpus_per_node if self.gpus_per_node is not None else procs if self.gpu_type else 0
+        gpus = 0 if self.cpu else asked
+        if 0 < gpus < procs:
+            raise PhalanxError(
+                f"{procs} ranks a node cannot each have one of {counted(gpus, 'GPU')}. "
+                "Raise --gpus-per-node or lower --procs-per-node."
+            )
+        if gpus > procs and self.launcher != "node":
+            warnings.append(f"each node has {gpus} GPUs and only {counted(procs, 'rank')}, so some GPUs may stand idle")
+        return procs, gpus
+
+    @field_validator("pod_patch", mode="before")
+    @classmethod
+    def _read_patches(cls, value: Any) -> Any:
+        from phalanx.job import patches
+
+        return [patches.read(each) for each in (value if isinstance(value, list) else [value])]
+
+    @field_validator("tolerations")
+    @classmethod
+    def _are_taints(cls, taints: list[str]) -> list[str]:
+        for taint in taints:
+            if not re.fullmatch(r"[\w./-]+(=[\w.-]*)?(:(NoSchedule|PreferNoSchedule|NoExecute))?", taint, re.ASCII):
+                raise ValueError(f"write {taint} as KEY, KEY=VALUE or KEY=VALUE:NoSchedule")
+        return taints
+
+    @field_validator("resources")
+    @classmethod
+    def _are_amounts(cls, resources: dict[str, str]) -> dict[str, str]:
+        for name, amount in resources.items():
+            if not re.fullmatch(r"\d+(\.\d+)?(m|[kMGTP]|[KMGTP]i)?", amount, re.ASCII):
+                raise ValueError(f"{name}={amount} is not an amount, such as 1 or 100Gi")
+        return resources
+
+    @field_validator(*_SITE_NAMES, *_POD_NAMES, "gpu_type", "shape", mode="before")
     @classmethod
     def _is_one_line(cls, value: Any) -> Any:
         value = ",".join(map(str, value)) if isinstance(value, list) else value
@@ -139,7 +194,7 @@ class JobSpec(BaseModel):
     def _join_lines(cls, value: Any) -> Any:
         return "\n".join(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
 
-    @field_validator("env", "datasets", mode="before")
+    @field_validator("env", "datasets", "node_selector", "resources", mode="before")
     @classmethod
     def _read_assignments(cls, value: Any) -> Any:
         return parse_assignments(value) if isinstance(value, list) else value
@@ -212,7 +267,7 @@ def secret_names(secrets: list[str]) -> dict[str, str]:
 
 def parse_mount(text: str) -> Mount:
     """Its source is as it was typed."""
-    found = re.fullmatch(r"((?:host:)?[^:\0]+):(/[^:\0]*)(?::(ro|rw))?", text)
+    found = re.fullmatch(r"((?:host:|pvc:)?[^:\0]+):(/[^:\0]*)(?::(ro|rw))?", text)
     if not found or ".." in (path := PurePosixPath("/", found[2].lstrip("/"))).parts or not path.name:
         raise ValueError(f"write {text} as SOURCE:/PATH or SOURCE:/PATH:ro, as in /demo:/mnt")
     return Mount(found[1], str(path), found[3] == "ro")
@@ -258,9 +313,20 @@ def with_defaults(spec: JobSpec, defaults: Mapping[str, Any], target: str) -> Jo
         *(each for each in defaults.get("secrets", []) if each.partition("=")[0] not in own),
         *spec.secrets,
     ]
-    for key in ("modules", "sbatch", "mounts"):
+    for key in ("modules", "sbatch", "mounts", "tolerations"):
         values[key] = list(dict.fromkeys([*defaults.get(key, []), *getattr(spec, key)]))
+    for key in ("node_selector", "resources"):
+        values[key] = defaults.get(key, {}) | getattr(spec, key)
+    values["pod_patch"] = [*defaults.get("pod_patch", []), *spec.pod_patch]
     return build(values, lambda key: f"the target {target}'s {key}")
+
+
+def with_shape(spec: JobSpec, name: str, shapes: Mapping[str, Mapping[str, Any]], target: str) -> JobSpec:
+    """A shape ranks below the job's own keys, and above the target's."""
+    if name not in shapes:
+        known = f"It has {', '.join(shapes)}." if shapes else f"Save one with `phalanx target shape {target} {name}`."
+        raise PhalanxError(f"The target {target} has no shape named {name}. {known}")
+    return with_defaults(spec, shapes[name], target)
 
 
 def _explain(key: str, fault: Mapping[str, Any]) -> str:

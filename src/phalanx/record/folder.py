@@ -94,6 +94,18 @@ class Launch:
         return self.path / "job.sbatch"
 
     @property
+    def manifest_file(self) -> Path:
+        return self.path / "job.yaml"
+
+    @property
+    def leader_file(self) -> Path:
+        return self.path / "leader.json"
+
+    @property
+    def given_back_file(self) -> Path:
+        return self.path / "given-back.json"
+
+    @property
     def submission_file(self) -> Path:
         return self.path / "submission.json"
 
@@ -148,6 +160,9 @@ class Launch:
 
     def node_file(self, node: int) -> Path:
         return self.path / f"node-{node}.json"
+
+    def unreachable_file(self, node: int) -> Path:
+        return self.path / f"unreachable-{node}.json"
 
     def seat_file(self, allocation: str, node: int) -> Path:
         return self.path / "seats" / f"{allocation}-{node}"

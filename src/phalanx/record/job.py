@@ -6,6 +6,8 @@ from typing import NamedTuple
 from phalanx.record.files import Json
 
 CHECKPOINT_VARIABLE = "PHALANX_CHECKPOINT_DIR"
+OF_HOST, OF_VOLUME = "host:", "pvc:"
+"""What a mount's source starts with, unless it is in the storage."""
 
 
 class Mount(NamedTuple):

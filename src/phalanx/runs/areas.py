@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
+from phalanx import backends
 from phalanx.backends import targets
 from phalanx.hosts.files import HostFiles
-from phalanx.hosts.host import connect
 from phalanx.job.spec import secret_names
 from phalanx.runs.paths import storage_root
 from phalanx.storage import s3, secrets
@@ -18,7 +18,7 @@ def area_of(target_name: str) -> Iterator[Area]:
     target = targets.find(target_name)
     root = storage_root(target)
     if not root.startswith("s3://"):
-        yield Area(HostFiles(connect(target.place.host)), root)
+        yield Area(HostFiles(backends.at(target.place).host), root)
         return
     files = s3.files(variables(target.defaults.get("env", {}), secret_names(target.defaults.get("secrets", []))))
     with s3.explained(root):

@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from phalanx import backends
 from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError
 from phalanx.home import home
-from phalanx.hosts.host import Host, LinkDown, connect
+from phalanx.hosts.host import Host, LinkDown
 from phalanx.job.spec import parse_mount
-from phalanx.record.job import Mount
-from phalanx.storage.places import in_folder
+from phalanx.record.job import OF_HOST, OF_VOLUME, Mount
+from phalanx.storage.places import in_folder, relative
 
 _REMOTE_STORAGE = "~/phalanx-storage"
-_ON_HOST = "host:"
 
 
 def storage_root(target: Target) -> str:
-    return Paths(Path(), connect(target.place.host), dry_run=False).storage(target)
+    return Paths(Path(), backends.at(target.place).host, dry_run=False).storage(target)
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ class Paths:
         chosen = target.storage or (_REMOTE_STORAGE if self.host.alias else str(home() / "storage"))
         return chosen if "://" in chosen else self.in_home(chosen)
 
-    def mounts(self, mounts: list[str], storage: str) -> list[Mount]:
-        found = {text: self._mount(parse_mount(text), storage) for text in mounts}
+    def mounts(self, mounts: list[str], storage: str, in_pods: bool) -> list[Mount]:
+        found = {text: self._mount(parse_mount(text), storage, in_pods) for text in mounts}
         for text in self._absent({text: each.source for text, each in found.items()}):
-            advice = "" if text.startswith(_ON_HOST) else f" A path outside the storage is written {_ON_HOST}PATH."
+            advice = "" if text.startswith(OF_HOST) else f" A path outside the storage is written {OF_HOST}PATH."
             raise PhalanxError(
                 f"Cannot mount {text}: {self.host.spell(found[text].source)} does not exist. "
                 f"Create it with `phalanx storage mkdir` or `upload`.{advice}"
@@ -90,11 +90,17 @@ class Paths:
         if mount.read_only and self._absent({path: source}):
             raise PhalanxError(f"{path} would be {self.host.spell(source)}, which does not exist. Upload it first.")
 
-    def _mount(self, mount: Mount, storage: str) -> Mount:
-        if mount.source.startswith(_ON_HOST):
-            return mount._replace(source=self.absolute(mount.source.removeprefix(_ON_HOST), "--mount host:PATH"))
+    def _mount(self, mount: Mount, storage: str, in_pods: bool) -> Mount:
+        if mount.source.startswith(OF_VOLUME):
+            if not in_pods:
+                raise PhalanxError(f"{mount.source} is a volume of Kubernetes. Here, mount a folder or {OF_HOST}PATH.")
+            return mount
+        if mount.source.startswith(OF_HOST):
+            return mount._replace(source=self.absolute(mount.source.removeprefix(OF_HOST), "--mount host:PATH"))
         if "://" in storage:
             raise PhalanxError(f"The storage {storage} cannot be mounted. The job can read it at $PHALANX_STORAGE.")
+        if self.dry_run and self.host.is_started_to_ask:
+            return mount._replace(source=str(PurePosixPath(storage, relative(mount.source))))
         return mount._replace(source=in_folder(self.host, storage, mount.source))
 
     def absolute(self, path: str, option: str) -> str:
@@ -107,6 +113,9 @@ class Paths:
         return self.in_home(path)
 
     def _absent(self, paths: Mapping[str, str]) -> list[str]:
+        paths = {name: path for name, path in paths.items() if self.host.sees(path)}
+        if self.dry_run and self.host.is_started_to_ask:
+            return []
         try:
             absent = self.host.ask("absent", paths=list(paths.values())) if paths else []
         except LinkDown:

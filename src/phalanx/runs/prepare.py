@@ -20,7 +20,7 @@ from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError
 from phalanx.home import home, runs_dir
 from phalanx.job import commands
-from phalanx.job.spec import JobSpec, secret_names, with_defaults
+from phalanx.job.spec import JobSpec, secret_names, with_defaults, with_shape
 from phalanx.record.files import Json
 from phalanx.record.job import Job
 from phalanx.record.outcome import State
@@ -73,7 +73,7 @@ def prepare(
     run_id = "".join(secrets.choice(_ID_LETTERS) for _ in range(8))
     target = target or targets.find(spec.on)
     paths = Paths(source_dir.resolve(), backends.at(target.place).host, dry_run)
-    if target.place.host:
+    if target.place.is_remote:
         root = paths.in_home(target.place.run_root or _REMOTE_RUN_ROOT)
         target = replace(target, place=target.place._replace(run_root=root))
     elif os.pathsep in str(target.place.run_root or runs_dir()):
@@ -107,7 +107,7 @@ def prepare_resume(run: Run, spec: JobSpec, update_code: bool, dry_run: bool = F
     # The run stays where it is, but a default that was mended since then counts.
     with contextlib.suppress(PhalanxError):
         if (now := targets.find(target.name)).place[:2] == target.place[:2]:
-            target = replace(target, defaults=now.defaults)
+            target = replace(target, defaults=now.defaults, shapes=now.shapes)
     paths = Paths(Path(earlier.source_dir or "."), run.backend.host, dry_run)
     kept = None if update_code else earlier
     return _prepare(spec, run.name, target, paths, run.id, run.launch.number + 1, kept, earlier.call)
@@ -123,8 +123,8 @@ def _prepare(
     kept: Job | None,
     call: Json | None,
 ) -> Prepared:
-    spec = asked if asked.as_is else with_defaults(asked, target.defaults, target.name)
     source_dir, backend = paths.source_dir, backends.at(target.place)
+    spec = asked if asked.as_is else _on_target(asked, target, backend)
     command = kept.command if kept else _command(spec, source_dir)
     name = name or commands.default_name(command)
     # A set-up command may be what provides a path, the program or the script.
@@ -140,11 +140,11 @@ def _prepare(
         "setup": spec.setup and commands.strict(spec.setup),
         "secrets": secret_names(spec.secrets),
         "storage": (storage := paths.storage(target)),
-        "mounts": paths.mounts(spec.mounts, storage),
+        "mounts": paths.mounts(spec.mounts, storage, backend.runs_in_pods),
         "call": call,
     }
     job, warnings, code = Job.from_json(chosen), [_LAPSED] * spec.as_is, None
-    hidden = _secrets(job, spec.image_pull_secret)
+    hidden = _secrets(job, spec.image_pull_secret, backend)
     if unused := [key for key in ("image_pull_secret", "shm_size") if getattr(asked, key) and not spec.image]:
         warnings.append(f"there is no --image, so {' and '.join(unused)} will not apply")
     _check_python(job, paths)
@@ -153,23 +153,45 @@ def _prepare(
     if kept is None:
         code = _survey(job, paths, warnings)
         data_is_left = "data/" in code.left_out and not any(PurePosixPath(each).parts[0] == "data" for each in links)
-        if data_is_left and not target.place.host:
+        if data_is_left and not target.place.is_remote:
             code = replace(code, left_out=[each for each in code.left_out if each != "data/"])
             job = replace(job, links={**links, "data": str(source_dir / "data")})
         elif data_is_left:
             warnings.append(
-                f"data/ stays on this machine; --link data=PATH gives the job a folder on {target.place.host}"
+                f"data/ stays on this machine; --link data=PATH gives the job a folder on {paths.host.name}"
             )
     launch = backend.folder(run_id).launch(number)
+    if hiding := job.mounts_over(str(launch.run.path)):
+        raise PhalanxError(
+            f"A mount at {hiding.path} would hide the run's folder, {launch.run.path}. Mount it elsewhere."
+        )
     plan = backend.plan(spec.model_copy(update={"name": name}), job, launch, paths.dry_run)
     return Prepared(asked, name, target, plan, code, [*plan.warnings, *warnings], hidden)
 
 
-def _secrets(job: Job, for_registry: str | None) -> Secrets:
+def _on_target(asked: JobSpec, target: Target, backend: Backend) -> JobSpec:
+    shape = asked.shape or target.defaults.get("shape")
+    # This machine has no shapes, and a rehearsal on it does without.
+    if shape and (target.shapes or target.place.backend != "local"):
+        asked = with_shape(asked, shape, target.shapes, target.name)
+    spec = with_defaults(asked, target.defaults, target.name)
+    if not backend.runs_in_pods or spec.image:
+        return spec
+    if "image" not in target.defaults:
+        raise PhalanxError(f"A job on {target.name} runs in an image. Give one that has Python with --image.")
+    # The job's own environment then lies within the target's image.
+    return spec.model_copy(update={"image": target.defaults["image"]})
+
+
+def _secrets(job: Job, for_registry: str | None, backend: Backend) -> Secrets:
+    saved = job.secrets
+    if backend.runs_in_pods:  # The others are the cluster's own.
+        saved = {variable: name for variable, name in saved.items() if "/" not in name}
+        for_registry = for_registry if for_registry in stored_secrets.names() else None
     login = stored_secrets.value(for_registry) if for_registry and job.image else None
     if login and ":" not in login:
         raise PhalanxError(f"The secret {for_registry} must hold USER:PASSWORD for the image's registry.")
-    return Secrets({variable: stored_secrets.value(name, variable) for variable, name in job.secrets.items()}, login)
+    return Secrets({variable: stored_secrets.value(name, variable) for variable, name in saved.items()}, login)
 
 
 def _check_python(job: Job, paths: Paths) -> None:

@@ -25,10 +25,12 @@ class Status:
     work_dir: str
     run_dir: str
     host: str | None
-    """The SSH host on which those two folders lie; None for this machine."""
+    """The SSH host or the volume on which those two folders lie; None for this machine."""
     job_id: str | None
     out_of_touch: bool
     """The state is unknown only because the link or the scheduler is down."""
+    held_up: bool
+    """The reason is the scheduler's, for why the nodes are not all at work."""
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -58,9 +60,10 @@ def derive(header: Json, backend: Backend, launch: Launch, sighting: Sighting | 
         ended=result.ended if result else None,
         work_dir=str(folder.work_dir),
         run_dir=str(folder.path),
-        host=backend.place.host,
+        host=backend.host.alias,
         job_id=backend.job_id(launch),
         out_of_touch=not result and sighting is not None and sighting.presence is Presence.SILENT,
+        held_up=state.live and sighting is not None and sighting.reason is not None,
     )
 
 
@@ -71,10 +74,13 @@ def _unfinished(launch: Launch, sighting: Sighting | None) -> tuple[State, str |
         return State.QUEUED, sighting.reason
     if sighting.presence is not Presence.PLACED:
         return State.UNKNOWN, sighting.reason
+    if sighting.reason:
+        return State.STARTING, sighting.reason
     if launch.job().as_is:
         return State.RUNNING, None
     attempts = launch.attempts()
-    if attempts and attempts[-1].claim().get("allocation") and attempts[-1].outcome():
+    last = attempts[-1].outcome() if attempts else None
+    if last and (last.state is State.FAILED or attempts[-1].claim().get("allocation")):
         return State.STARTING, "between attempts"
     events = {event.get("event"): event for event in attempts[-1].events()} if attempts else {}
     state = State.RUNNING if "running" in events else State.STARTING

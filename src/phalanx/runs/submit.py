@@ -62,8 +62,8 @@ def stage(prepared: Prepared, say: Say, twin: Prepared | None = None, after: Seq
                 backend.host.ask("share", source=str(twin.plan.launch.path), folder=str(there.path), names=names)
             if not is_first:
                 backend.host.ask("remove", path=str(there.run.launch(there.number - 1).secrets_file))
-            if any(prepared.secrets):
-                content = json.dumps(prepared.secrets._asdict()).encode()
+            if any(prepared.secrets) or prepared.plan.job.secrets:
+                content = json.dumps(backend.secrets_on_file(prepared.secrets)).encode()
                 backend.host.ask("write", path=str(there.secrets_file), offset=0, data=content)
     except OSError as error:
         if not is_first and final.exists() and drafted.exists():

@@ -1,9 +1,6 @@
 import contextlib
-import json
 import os
 import re
-import shutil
-import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -18,14 +15,12 @@ from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected
 from phalanx.backends.slurm import queue, verdict
 from phalanx.backends.slurm.queue import Entry, Queue
 from phalanx.errors import PhalanxError
-from phalanx.home import runs_dir
 from phalanx.hosts import mirror
 from phalanx.hosts.host import Answer, LinkDown
 from phalanx.hosts.mirror import Part
 from phalanx.record.files import read_json
 from phalanx.record.folder import Launch, RunFolder
 from phalanx.record.job import Job
-from phalanx.record.words import size
 
 if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
@@ -56,7 +51,7 @@ class SlurmBackend(Backend):
             )
         if job.as_is:
             return Plan(launch, job, ["sbatch", "--parsable", *job.command], [])
-        warnings: list[str] = []
+        warnings = spec.without_use_for(spec.KUBERNETES_KEYS, "Slurm")
         try:
             cluster = site.survey(self.host)
         except PhalanxError as error:
@@ -83,29 +78,13 @@ class SlurmBackend(Backend):
         return Plan(launch, job, command, [], warnings, text, python.path)
 
     def stage(self, plan: Plan, draft: Launch, say: Callable[[str], None]) -> None:
-        from phalanx.hosts.upload import upload
+        from phalanx.backends import staging
 
         if plan.script:
             draft.batch_script.write_text(plan.script, errors="surrogateescape")
         if self._own(plan.launch) == plan.launch and not self.host.alias:
             return
-        source, destination = (draft.run, plan.launch.run) if draft.number == 1 else (draft, plan.launch)
-        if not self.host.ask("absent", paths=[str(destination.path)]):
-            raise PhalanxError(
-                f"{self.host.spell(destination.path)} exists: another command is resuming this run, or was cut short. "
-                "If none is at work, remove that folder."
-            )
-        project = re.sub(r"\W+", "-", f"{socket.gethostname()} {plan.job.source_dir}")[-120:]
-        # A draft that shares another's code must not replace the pack that holds it.
-        project += "" if draft.runtime_dir.exists() else "-twin"
-        sent = upload(self.host, source.path, destination.path, plan.launch.run.path.parent / ".sent" / project)
-        if self.host.alias:
-            say(f"sent {size(sent)} to {self.host.alias}")
-        shutil.rmtree(draft.runtime_dir, ignore_errors=True)
-        for not_record in (draft.call_file, draft.code_archive, draft.reserve_file, draft.run.token_file):
-            not_record.unlink(missing_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            draft.run.work_dir.rmdir()
+        staging.send(self.host, plan, draft, say)
 
     def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
         enclosing.fetch_image(self.host, plan, say)
@@ -224,10 +203,6 @@ class SlurmBackend(Backend):
             raise Rejected(f"Slurm does not know the job of run {launch.run.id}, so nothing can wait for it.")
         return found
 
-    def _own(self, launch: Launch) -> Launch:
-        """The client's own folder for a launch."""
-        return RunFolder(runs_dir() / launch.run.id).launch(launch.number)
-
     def _fresh_entries(self) -> list[Entry]:
         self._queue.forget()
         return self._queue.entries({})
@@ -276,10 +251,7 @@ class SlurmBackend(Backend):
             if not (entries or launch in forgotten or launch.cancel_file.exists()):
                 sightings[launch] = self._unsubmitted(launch)
             elif outcome := verdict.judge(launch, entries, str(real.run.path.parent)):
-                with contextlib.suppress(FileNotFoundError):
-                    self.host.ask("create", path=str(real.result_file), data=json.dumps(outcome.to_json()).encode())
-                self.host.ask("remove", path=str(real.secrets_file))
-                self.refresh([self._own(launch).run], Part.STATE)
+                self._conclude(launch, outcome)
             else:
                 reason = (
                     f"Slurm job {self.job_id(launch)} is over and left no result; see {self.host.spell(real.agent_log)}"

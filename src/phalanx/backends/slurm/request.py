@@ -29,16 +29,7 @@ class Request:
 
 
 def make(spec: JobSpec, site: Site, warnings: list[str]) -> Request:
-    procs = spec.procs_per_node or spec.gpus_per_node or 1
-    asked = spec.gpus_per_node if spec.gpus_per_node is not None else procs if spec.gpu_type else 0
-    gpus = 0 if spec.cpu else asked
-    if 0 < gpus < procs:
-        raise PhalanxError(
-            f"{procs} ranks a node cannot each have one of {counted(gpus, 'GPU')}. "
-            "Raise --gpus-per-node or lower --procs-per-node."
-        )
-    if gpus > procs and spec.launcher != "node":
-        warnings.append(f"each node has {gpus} GPUs and only {counted(procs, 'rank')}, so some GPUs may stand idle")
+    procs, gpus = spec.ranks_and_gpus(warnings)
     length = min(filter(None, (spec.allocation_time, spec.time)), default=None)
     request = Request(
         nodes=spec.nodes,

@@ -1,0 +1,211 @@
+"""The objects that are submitted."""
+
+import functools
+import hashlib
+import json
+import math
+import re
+from typing import TYPE_CHECKING
+
+from phalanx.agent import EXIT_FOR_GOOD, EXIT_REPLACE_ME
+from phalanx.backends.kubernetes.pods import EXIT_NOT_STARTED
+from phalanx.backends.kubernetes.settings import MAIN, Settings
+from phalanx.job import patches
+from phalanx.job.sbatch.options import megabytes
+from phalanx.record.files import Json
+from phalanx.record.folder import Launch
+from phalanx.record.job import OF_VOLUME, Job
+from phalanx.storage import secrets
+
+if TYPE_CHECKING:
+    from phalanx.job.spec import JobSpec
+
+RUN, LAUNCH, JOB_NAME = "phalanx/run", "phalanx/launch", "batch.kubernetes.io/job-name"
+QUEUE = "kueue.x-k8s.io/queue-name"
+GPU, GPU_TYPE = "nvidia.com/gpu", "nvidia.com/gpu.product"
+GROUP_LABELS = (
+    "cloud.google.com/gke-nodepool",
+    "eks.amazonaws.com/nodegroup",
+    "karpenter.sh/nodepool",
+    "kubernetes.azure.com/agentpool",
+    "node-group",
+)
+SECRETS_FOLDER = "/var/run/phalanx-secrets"
+LOGIN = ".dockerconfigjson"
+_OURS = {"app.kubernetes.io/managed-by": "phalanx"}
+_DAY = 86400
+_TIME_TO_LEAVE = 15
+_SPARE_STARTS = 4
+_HELPER_IDLE = 600
+_HELPER = f"""\
+import signal as s
+s.pthread_sigmask(s.SIG_BLOCK, [s.SIGUSR1, s.SIGTERM])
+while (got := s.sigtimedwait([s.SIGUSR1, s.SIGTERM], {_HELPER_IDLE})) and got.si_signo == s.SIGUSR1:
+    pass
+"""
+
+
+def for_launch(spec: "JobSpec", job: Job, launch: Launch, settings: Settings, python: str) -> list[Json]:
+    """The Job, then what it owns. A Secret holds the names of saved secrets, in place of their values."""
+    # A pod's host name is this, a dash and its index, in at most 63 characters.
+    slug = re.sub(r"[^a-z0-9]+", "-", (spec.name or "").lower())[:30].strip("-")
+    name = "-".join(filter(None, ["px", slug, launch.run.id, str(launch.number)]))
+    labels = {**_OURS, RUN: launch.run.id, LAUNCH: str(launch.number)}
+    metadata = {"name": name, "namespace": settings.namespace, "labels": labels}
+    logins = [each for each in (spec.image_pull_secret or "").split(",") if each]
+    own = {variable: saved for variable, saved in job.secrets.items() if "/" not in saved}
+    own |= {LOGIN: spec.image_pull_secret} if spec.image_pull_secret in secrets.names() else {}
+
+    template = _template(settings, job.image or "", [python, "-I", "-S", str(launch.runtime_dir), "pod"])
+    pod = {
+        "subdomain": name,
+        "terminationGracePeriodSeconds": math.ceil(job.grace) + _TIME_TO_LEAVE,
+        "priorityClassName": spec.priority,
+        "serviceAccountName": spec.service_account,
+        "imagePullSecrets": [{"name": each} for each in ([name] if LOGIN in own else logins)] or None,
+        "containers": [{"name": MAIN, "resources": _resources(spec, job)}],
+    }
+    if not job.gpus_per_node:  # CUDA images otherwise see every GPU of the machine.
+        pod = patches.apply(pod, _main(env=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]))
+    parts = [pod, _placement(spec, job), _shared_memory(job), _secrets(job, name, own), *_mounts(job, settings)]
+    changes = [{"metadata": {"labels": labels}}, *({"spec": part} for part in parts), *spec.pod_patch]
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
+        {"action": "FailJob", "onExitCodes": _codes(EXIT_FOR_GOOD, *EXIT_NOT_STARTED)},
+        {"action": "Ignore", "onExitCodes": _codes(EXIT_REPLACE_ME)},
+    ]
+    indexed = {
+        "completionMode": "Indexed",
+        "completions": job.nodes,
+        "parallelism": job.nodes,
+        **({"suspend": True} if spec.queue else {}),
+        # The leader holds the job to its budgets. This bound is for agents that die before they can lead or join.
+        "backoffLimitPerIndex": job.max_preemptions + _SPARE_STARTS,
+        "maxFailedIndexes": 0,
+        "podFailurePolicy": {"rules": rules},
+        "ttlSecondsAfterFinished": _DAY,
+        "template": functools.reduce(patches.apply, changes, template),
+    }
+    queued = metadata | {"labels": labels | ({QUEUE: spec.queue} if spec.queue else {})}
+    headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_NAME: name}}
+    kind = "kubernetes.io/dockerconfigjson" if LOGIN in own else "Opaque"
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": kind}
+    return [
+        {"apiVersion": "batch/v1", "kind": "Job", "metadata": queued, "spec": indexed},
+        *([secret | {"stringData": {".run": launch.run.id} | own}] if own else []),
+        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": headless},
+    ]
+
+
+def helper(settings: Settings) -> Json:
+    """A Job rather than a bare pod, so that Kubernetes clears it away."""
+    template = _template(settings, settings.helper_image, ["python3", "-I", "-c", _HELPER])
+    resources = {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
+    pod = {"automountServiceAccountToken": False, **_main(resources=resources)}
+    template = functools.reduce(patches.apply, [{"spec": pod}, *json.loads(settings.helper_patches)], template)
+    digest = hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:10]
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": f"phalanx-helper-{digest}", "labels": _OURS},
+        "spec": {"backoffLimit": 0, "activeDeadlineSeconds": _DAY, "ttlSecondsAfterFinished": 30, "template": template},
+    }
+
+
+def _template(settings: Settings, image: str, command: list[str]) -> Json:
+    container = {
+        "name": MAIN,
+        "image": image,
+        "command": command,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": "shared", "mountPath": settings.mount}],
+    }
+    return {
+        # A mesh's sidecar would outlive the agent, and stand between the ranks.
+        "metadata": {"labels": {**_OURS, "sidecar.istio.io/inject": "false"}},
+        "spec": {
+            "restartPolicy": "Never",
+            "enableServiceLinks": False,
+            # The helper and the job write in the same folders, whichever users their images name.
+            "securityContext": {"runAsUser": 0},
+            "containers": [container],
+            "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": settings.volume}}],
+        },
+    }
+
+
+def _resources(spec: "JobSpec", job: Job) -> Json:
+    limits = {GPU: str(job.gpus_per_node)} if job.gpus_per_node else {}
+    if spec.memory and spec.memory != "0":
+        limits["memory"] = f"{megabytes(spec.memory)}Mi"
+    limits |= spec.resources
+    # CPUs get no limit: throttling one rank stalls them all.
+    return {"requests": {"cpu": str((spec.cpus_per_proc or 1) * job.procs_per_node)} | limits, "limits": limits or None}
+
+
+def _placement(spec: "JobSpec", job: Job) -> Json:
+    selector = ({GPU_TYPE: spec.gpu_type} if spec.gpu_type and job.gpus_per_node else {}) | spec.node_selector
+    taints, affinity = [*spec.tolerations, *[GPU] * bool(job.gpus_per_node)], None
+    if spec.node_group:
+        label, _, group = spec.node_group.rpartition("=")
+        labels = [label] if label else GROUP_LABELS
+        terms = [{"matchExpressions": [{"key": each, "operator": "In", "values": [group]}]} for each in labels]
+        affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+        taints += [f"{each}={group}" for each in labels]
+    return {"nodeSelector": selector or None, "affinity": affinity, "tolerations": [*map(_toleration, taints)] or None}
+
+
+def _toleration(taint: str) -> Json:
+    pair, _, effect = taint.partition(":")
+    key, has_value, value = pair.partition("=")
+    return (
+        {"key": key}
+        | ({"value": value} if has_value else {"operator": "Exists"})
+        | ({"effect": effect} if effect else {})
+    )
+
+
+def _shared_memory(job: Job) -> Json:
+    limit = {"sizeLimit": f"{megabytes(job.shm_size)}Mi"} if job.shm_size != "0" else {}
+    return _mounted("shm", {"emptyDir": {"medium": "Memory", **limit}}, mountPath="/dev/shm")
+
+
+def _secrets(job: Job, name: str, own: Json) -> Json:
+    """As files, which unlike variables are not in the container's stored settings."""
+    # `.run` makes the pod wait for its Secret, even if that is only for the pull.
+    items = {name: [{"key": key, "path": key} for key in (".run", *own) if key != LOGIN]} if own else {}
+    for variable, reference in job.secrets.items():
+        theirs, is_theirs, key = reference.partition("/")
+        if is_theirs:
+            items.setdefault(theirs, []).append({"key": key, "path": variable})
+    sources = [{"secret": {"name": secret, "items": listed}} for secret, listed in items.items()]
+    volume = {"projected": {"sources": sources}}
+    return _mounted("secrets", volume, mountPath=SECRETS_FOLDER, readOnly=True) if sources else {}
+
+
+def _mounts(job: Job, settings: Settings) -> list[Json]:
+    # One claim under two names keeps a pod from starting.
+    claims, parts = {settings.volume: "shared"}, []
+    for number, mount in enumerate(job.mounts):
+        where: Json = {"mountPath": mount.path, **({"readOnly": True} if mount.read_only else {})}
+        claim, inner = settings.volume, settings.within(mount.source)
+        if mount.source.startswith(OF_VOLUME):
+            claim, _, inner = mount.source.removeprefix(OF_VOLUME).partition("/")
+        if inner is None:
+            parts.append(_mounted(f"mount-{number}", {"hostPath": {"path": mount.source}}, **where))
+        else:
+            name, volume = claims.setdefault(claim, f"mount-{number}"), {"persistentVolumeClaim": {"claimName": claim}}
+            parts.append(_mounted(name, volume, **where, **({"subPath": inner} if inner else {})))
+    return parts
+
+
+def _mounted(name: str, volume: Json, **where: object) -> Json:
+    return {"volumes": [{"name": name, **volume}], **_main(volumeMounts=[{"name": name, **where}])}
+
+
+def _main(**fields: object) -> Json:
+    return {"containers": [{"name": MAIN, **fields}]}
+
+
+def _codes(*codes: int) -> Json:
+    return {"containerName": MAIN, "operator": "In", "values": sorted(codes)}

@@ -1,0 +1,130 @@
+"""What a pod's status and its events mean."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import NamedTuple
+
+from phalanx.backends.kubernetes.settings import MAIN
+from phalanx.record.files import Json
+
+EXIT_NOT_STARTED = (2, 126, 127, 128)
+"""Python's code for a program that it cannot open, a shell's for a bad command, and the runtime's."""
+_ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
+_HOPELESS = re.compile(
+    r"InvalidImageName|ErrImageNeverPull|runAsNonRoot|not found|manifest unknown|pull access denied|no basic auth"
+    r"|[Uu]nauthorized|no match for platform|non-existent secret key"
+)
+
+Warnings = Callable[[Json], list[Json]]
+
+
+class Trouble(NamedTuple):
+    text: str
+    is_queueing: bool = False
+    since: float | None = None
+    """For a fault: when it began. None for what only takes time, such as a pull."""
+    is_final: bool = False
+    """Trying again will not help."""
+
+
+def moment(stamp: str) -> float:
+    return datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()
+
+
+def belongs_to(pod: Json, job: Json) -> bool:
+    return any(owner["uid"] == job["metadata"]["uid"] for owner in pod["metadata"].get("ownerReferences", []))
+
+
+def end_of(job: Json) -> Json | None:
+    """The condition that says that a Job is over, or will be once its pods are."""
+    ends = ("FailureTarget", "Failed", "SuccessCriteriaMet", "Complete")
+    conditions = job.get("status", {}).get("conditions", [])
+    return next((each for each in conditions if each["type"] in ends and each["status"] == "True"), None)
+
+
+def index(pod: Json) -> int:
+    return int(pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"])
+
+
+def is_leaving(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def has_ended(pod: Json) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def is_at_work(pod: Json) -> bool:
+    return "running" in _state(pod) and not has_ended(pod)
+
+
+def never_ran(pod: Json) -> bool:
+    return ending(pod).get("exitCode") in EXIT_NOT_STARTED
+
+
+def was_out_of_memory(pod: Json) -> bool:
+    """The agent itself was killed. It reports any other process that is."""
+    return (ending(pod).get("reason"), ending(pod).get("exitCode")) == ("OOMKilled", 137)
+
+
+def ending(pod: Json) -> Json:
+    return dict(_state(pod).get("terminated", {}))
+
+
+def how_it_ended(pod: Json) -> str:
+    disruption, end = _condition(pod, "DisruptionTarget"), ending(pod)
+    if disruption.get("status") == "True" or not end:
+        return str(pod["status"].get("message") or disruption.get("message") or "it was deleted")
+    last_line = end.get("message", "").strip().splitlines()[-1:] if end["exitCode"] in (1, 3, *EXIT_NOT_STARTED) else []
+    return ": ".join([f"{end.get('reason', 'Error')}, exit code {end['exitCode']}", *last_line])
+
+
+def stuck_on(pod: Json) -> Json | None:
+    """A container's wait that is more than its start."""
+    statuses = [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
+    waits = (each["state"]["waiting"] for each in statuses if "waiting" in each["state"])
+    return next((each for each in waits if each.get("reason") not in (None, *_ON_ITS_WAY)), None)
+
+
+def trouble(pod: Json, warnings: Warnings) -> Trouble:
+    """Of a pod that has yet to start."""
+    scheduled = _condition(pod, "PodScheduled")
+    if scheduled.get("status") != "True":
+        text = re.sub(r" (no new claims to deallocate, )?preemption: .*", "", scheduled.get("message", ""))
+        no_claim = re.search(r"persistentvolumeclaim .* not found", text)
+        since = moment(pod["metadata"]["creationTimestamp"]) if no_claim else None
+        return Trouble(text or "it waits for the scheduler", not no_claim, since, bool(no_claim))
+    since = moment(scheduled["lastTransitionTime"])
+    events = {event["reason"]: event.get("message", "") for event in warnings(pod)}
+    if fault := stuck_on(pod):
+        text = f"{fault['reason']}: {fault.get('message', '')}"
+        if lacking := re.search(r"\((.*?)\)", events.get("FailedToRetrieveImagePullSecret", "")):
+            text = f"the namespace has no pull secret {lacking[1]}; {text}"
+        return Trouble(text, since=since, is_final=bool(_HOPELESS.search(text)))
+    # A sandbox is made only after all volumes are mounted, so earlier warnings are stale by then.
+    if events and _condition(pod, "PodReadyToStartContainers").get("status") != "True":
+        reason, message = list(events.items())[-1]
+        if reason.startswith("Failed") and reason != "FailedScheduling":
+            return Trouble(f"{reason}: {message}", since=since)
+    return Trouble(f"{pod['spec'].get('nodeName')} is pulling its image, or starting it")
+
+
+def refusal(events: list[Json], after: float = 0) -> Trouble | None:
+    """Why a Job's pods are not being created, from the Job's warnings."""
+    failures = [each for each in events if each["reason"] == "FailedCreate" and moment(each["lastTimestamp"]) >= after]
+    if not failures:
+        return None
+    text = re.sub(r'.*?Error creating: (pods "[^"]*" is forbidden: )?', "", failures[-1]["message"], count=1)
+    if "exceeded quota" in text:
+        return Trouble(text, is_queueing=True)
+    is_final = bool(re.search("is forbidden|is invalid|denied the request", failures[-1]["message"]))
+    return Trouble(text, since=moment(failures[0]["firstTimestamp"]), is_final=is_final)
+
+
+def _condition(pod: Json, kind: str) -> Json:
+    return next((each for each in pod["status"].get("conditions", []) if each["type"] == kind), {})
+
+
+def _state(pod: Json) -> Json:
+    return next((each["state"] for each in pod["status"].get("containerStatuses", []) if each["name"] == MAIN), {})

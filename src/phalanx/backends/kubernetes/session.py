@@ -1,0 +1,79 @@
+"""A command at work in a pod."""
+
+import contextlib
+import io
+import json
+from typing import Any
+
+import websocket
+
+INPUT, OUTPUT, ERRORS, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
+_LARGEST_MESSAGE = 256 * 1024
+
+
+class Session(io.RawIOBase):
+    """As a file, it reads the command's output and writes its input."""
+
+    def __init__(self, socket: Any) -> None:
+        self._socket = socket
+        self._unread = memoryview(b"")
+        self.errors = b""
+        self.exit_code: int | None = None
+
+    def wait_at_most(self, seconds: float | None) -> None:
+        self._socket.settimeout(seconds)
+
+    def receive(self) -> tuple[int, bytes] | None:
+        """The next piece of output or errors; None at the end."""
+        while True:
+            try:
+                kind, message = self._socket.recv_data()
+            except (websocket.WebSocketException, OSError):
+                return None
+            if kind == websocket.ABNF.OPCODE_CLOSE:
+                return None
+            if len(message) > 1 and message[0] in (OUTPUT, ERRORS):
+                return message[0], message[1:]
+            if len(message) > 1 and message[0] == _STATUS:
+                status = json.loads(message[1:])
+                causes = status.get("details", {}).get("causes", [])
+                codes = [int(each["message"]) for each in causes if each.get("reason") == "ExitCode"]
+                self.exit_code = 0 if status.get("status") == "Success" else next(iter(codes), None)
+                if self.exit_code is None:
+                    return ERRORS, f"{status.get('message')}\n".encode()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._unread and (piece := self.receive()):
+            if piece[0] == OUTPUT:
+                self._unread = memoryview(piece[1])
+            else:
+                self.errors = (self.errors + piece[1])[-4096:]
+        count = min(len(buffer), len(self._unread))
+        buffer[:count], self._unread = self._unread[:count], self._unread[count:]
+        return count
+
+    def write(self, data: Any) -> int:
+        for start in range(0, len(data), _LARGEST_MESSAGE):
+            self._send(INPUT, data[start : start + _LARGEST_MESSAGE])
+        return len(data)
+
+    def end_input(self) -> None:
+        if self._socket.getsubprotocol().startswith("v5"):
+            self._send(_CLOSE, bytes([INPUT]))
+
+    def resize(self, columns: int, rows: int) -> None:
+        self._send(_RESIZE, json.dumps({"Width": columns, "Height": rows}).encode())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown()
+        super().close()
+
+    def _send(self, stream: int, data: bytes) -> None:
+        try:
+            self._socket.send_binary(bytes([stream]) + data)
+        except websocket.WebSocketException as error:
+            raise ConnectionError(error) from None

@@ -1,0 +1,77 @@
+"""What a Job and its pods say of a launch that has no result."""
+
+import time
+
+from phalanx.agent import EXIT_REPLACE_ME
+from phalanx.backends.kubernetes import pods
+from phalanx.backends.kubernetes.manifests import QUEUE
+from phalanx.backends.kubernetes.pods import Trouble
+from phalanx.record.files import Json
+from phalanx.record.job import Job
+from phalanx.record.outcome import Cause, Kind, Outcome, State
+from phalanx.record.words import numbered
+
+_MOST_EXAMINED = 4
+"""Each costs a request, and a large job's pods wait for the same few reasons."""
+
+
+def holdup(job: Json, found: list[Json], warnings: pods.Warnings) -> Trouble | None:
+    """The worst that keeps a node from its work."""
+    if job["spec"].get("suspend") and not any(map(pods.is_at_work, found)):
+        queue = job["metadata"]["labels"].get(QUEUE)
+        return Trouble(f"Kueue has yet to admit it from the queue {queue}" if queue else "its Job is suspended", True)
+    by_age = sorted(found, key=lambda pod: (not pods.has_ended(pod), pod["metadata"]["creationTimestamp"]))
+    newest = {pods.index(pod): pod for pod in by_age}
+    idle = [node for node in range(job["spec"]["completions"]) if not _is_busy(newest.get(node))]
+    pending = [node for node in idle if node in newest and newest[node]["status"].get("phase") == "Pending"]
+    placed = sorted(
+        (node for node in pending if newest[node]["spec"].get("nodeName")),
+        key=lambda node: not pods.stuck_on(newest[node]),
+    )
+    unplaced = [node for node in pending if node not in placed]
+    troubles = [([node], pods.trouble(newest[node], warnings)) for node in placed[:_MOST_EXAMINED]]
+    if unplaced:
+        troubles.append((unplaced, pods.trouble(newest[unplaced[0]], warnings)))
+    if missing := [node for node in idle if node not in pending]:
+        troubles.append((missing, _why_missing(job, newest.get(missing[0]), warnings)))
+    if not troubles:
+        return None
+    nodes, worst = max(troubles, key=lambda each: (each[1].is_final, bool(each[1].since), each[1].is_queueing))
+    return worst._replace(text=f"{numbered('node', nodes)}: {worst.text}")
+
+
+def out_of_memory(job: Job, found: list[Json]) -> Outcome | None:
+    """A pod that the kernel killed whole looks like a lost node to the agents. But it is the job's own failure."""
+    killed = sorted(filter(pods.was_out_of_memory, found), key=lambda pod: pod["metadata"]["creationTimestamp"])
+    nodes = [pods.index(pod) for pod in killed]
+    if not killed or max(map(nodes.count, nodes)) <= job.max_restarts:
+        return None
+    host = killed[-1]["spec"].get("hostname")
+    message = f"node {nodes[-1]} ({host}) ran out of memory: its pod was OOMKilled. What is in /dev/shm counts too"
+    return Outcome(State.FAILED, time.time(), Cause(Kind.OUT_OF_MEMORY, message, 137, node=nodes[-1], host=host))
+
+
+def of_ended_job(end: Json, found: list[Json]) -> Outcome:
+    failed = [pod for pod in found if pods.ending(pod).get("exitCode", 0) not in (0, EXIT_REPLACE_ME, 137)]
+    if not failed:
+        return failure(f"Kubernetes ended its Job: {end.get('message') or end['type']}")
+    pod = max(failed, key=lambda pod: pod["metadata"]["creationTimestamp"])
+    return failure(f"node {pods.index(pod)}'s pod failed: {pods.how_it_ended(pod)}", pods.ending(pod).get("message"))
+
+
+def failure(message: str, detail: str | None = None) -> Outcome:
+    detail = (detail or "").strip()
+    return Outcome(State.FAILED, time.time(), Cause(Kind.SCHEDULER, message, detail=detail * (detail not in message)))
+
+
+def _is_busy(pod: Json | None) -> bool:
+    return pod is not None and (pods.is_at_work(pod) or pods.ending(pod).get("exitCode") == 0)
+
+
+def _why_missing(job: Json, last: Json | None, warnings: pods.Warnings) -> Trouble:
+    end = pods.ending(last) if last else {}
+    if refused := pods.refusal(warnings(job), pods.moment(end["finishedAt"]) if end.get("finishedAt") else 0):
+        return refused
+    if last is None or end.get("exitCode") == EXIT_REPLACE_ME:
+        return Trouble("waiting for Kubernetes to create a pod", is_queueing=True)
+    return Trouble(f"waiting for a new pod; the last one ended ({pods.how_it_ended(last)})", is_queueing=True)

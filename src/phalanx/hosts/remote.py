@@ -1,0 +1,68 @@
+"""A host whose desk is at the far end of a link that can drop."""
+
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from phalanx.hosts import desk
+from phalanx.hosts.host import Host, LinkDown
+
+_PAUSES_BEFORE_REDIAL = (0.0, 0.5, 2.0)
+_LONGEST_PAUSE = 30.0
+ANSWER_TIMEOUT = 600.0
+
+
+def desk_program(python: str, first: str = "") -> tuple[list[str], bytes]:
+    """A command that serves the desk, and what it must first be sent."""
+    program = first.encode() + Path(desk.__file__).read_bytes()
+    return [python, "-I", "-c", f"import sys; exec(sys.stdin.buffer.read({len(program)}))"], program
+
+
+class RemoteHost(Host, ABC):
+    alias: str
+
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+        self._is_linked = False
+        self._outage: LinkDown | None = None
+        self._pause = self._next_try = 0.0
+
+    def ask(self, request: str, **arguments: Any) -> Any:
+        data = arguments.pop("data", None)
+        if self._outage and not self._worth_trying():
+            raise self._outage
+        # A link that has just dropped is redialled at once. One that is known to be down gets one try a pause.
+        for pause in (0.0, *(_PAUSES_BEFORE_REDIAL if self._is_linked else ())):
+            time.sleep(pause)
+            try:
+                answer, content = self._exchange({"do": request, **arguments}, data)
+            except (OSError, EOFError, ValueError, LinkDown) as error:
+                self._is_linked = False
+                self._outage = self._explain(error)
+                if self._was_refused():
+                    break
+            else:
+                self._is_linked, self._outage, self._pause = True, None, 0.0
+                if "error" in answer:
+                    number, text, path = answer["error"]
+                    raise OSError(number, text, self.spell(path or ""))
+                return answer["value"] if content is None else content
+        self._pause = min(_LONGEST_PAUSE, self._pause * 2 or 1.0)
+        self._next_try = time.monotonic() + self._pause
+        assert self._outage
+        raise self._outage
+
+    def _worth_trying(self) -> bool:
+        return time.monotonic() >= self._next_try
+
+    def _was_refused(self) -> bool:
+        return False
+
+    @abstractmethod
+    def _exchange(self, request: dict[str, Any], data: bytes | None) -> tuple[dict[str, Any], bytes | None]:
+        """Dials if need be."""
+
+    @abstractmethod
+    def _explain(self, error: Exception) -> LinkDown:
+        """Also hangs up."""
