@@ -22,12 +22,12 @@ PHALANX = [sys.executable, "-m", "phalanx"]
 TWO_BY_TWO = ("--nodes", "2", "--procs-per-node", "2")
 
 
-def until(condition, what, timeout=120):
+def until(condition, what, timeout=120, pause=0.02):
     """The first true value of `condition`."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

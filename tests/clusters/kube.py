@@ -1,6 +1,7 @@
 """Driving the Kubernetes lab, which `tests/clusters/run` has started."""
 
 import fcntl
+import functools
 import json
 import os
 import subprocess
@@ -8,8 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import harness
 import yaml
-from harness import ROOT, User, until
+from harness import ROOT, User
 
 LAB = str(Path(__file__).with_name("k8s-lab.sh"))
 RUN = Path(os.environ.get("LAB_DIR", "/tmp/k8s-lab"), "run")
@@ -30,6 +32,8 @@ WITH_TORCH = {
         ],
     }
 }
+# Each look starts a program, and the cluster needs the cores.
+until = functools.partial(harness.until, pause=0.5)
 
 
 def lab(*args):
@@ -45,6 +49,12 @@ def kubectl(*args, input=None):
 
 def make(namespace, *objects):
     kubectl("create", "-n", namespace, "-f", "-", input=yaml.safe_dump_all(objects))
+
+
+def offer(node, resource, amount):
+    amounts = {resource: str(amount)}
+    change = {"status": {"capacity": amounts, "allocatable": amounts}}
+    kubectl("patch", "node", node, "--subresource=status", "-p", json.dumps(change))
 
 
 def thing(kind, name, api="v1", **fields):

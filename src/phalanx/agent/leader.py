@@ -122,7 +122,7 @@ class Leader:
                 cause = Cause(Kind.CHECK_FAILED, message, node=node, detail="Does a NetworkPolicy keep the pods apart?")
                 return self._launch.conclude(Outcome(State.FAILED, time.time(), cause))
         self._leaving = self._gives_back = True
-        return gathering.note_round(self._launch)
+        return gathering.give_back(self._launch)
 
     def _result(self, outcomes: list[Outcome]) -> Outcome | None:
         if result := self._launch.result() or retries.final_result(self._job, outcomes):

@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 
-from phalanx.agent import EXIT_FOR_GOOD, LEAVING_SIGNALS
+from phalanx.agent import EXIT_FOR_GOOD, EXIT_REPLACE_ME, LEAVING_SIGNALS, gathering
 from phalanx.record.folder import Launch
 from phalanx.record.outcome import State
 
@@ -22,7 +22,10 @@ def main(launch: Launch) -> int:
         print(f"phalanx: {message}", file=sys.stderr)
         return EXIT_FOR_GOOD
     print(f"phalanx: node {node} of run {launch.run.id}; its output is in `phalanx logs {launch.run.id}`", flush=True)
-    code = serve_node(launch, Placement(node, one_by_one=True), socket.gethostname())
+    code = EXIT_REPLACE_ME
+    if not gathering.must_stand_back(launch, launch.job(), node):
+        code = serve_node(launch, Placement(node, one_by_one=True), socket.gethostname())
     if (result := launch.result()) is None:
+        gathering.note_leaving(launch, node)
         return code
     return 0 if result.state is State.SUCCEEDED else EXIT_FOR_GOOD

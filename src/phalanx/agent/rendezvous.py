@@ -23,10 +23,10 @@ async def join(context: Context, give_up: Callable[[], bool]) -> Wire | None:
     """A connection to the leader; None if the run is over, `give_up` says so, or this node gives its place back."""
     launch, one_by_one = context.launch, context.placement.one_by_one
     timeout = gathering.patience(launch, context.job) if one_by_one else context.job.join_timeout
-    began = time.monotonic()
+    began, rounds = time.monotonic(), gathering.rounds(launch)
     problem = f"node 0 has published no address in {launch.run.path}; do all nodes share that folder?"
     while (waited := time.monotonic() - began) < timeout:
-        if launch.result() or give_up():
+        if launch.result() or give_up() or (one_by_one and gathering.rounds(launch) > rounds):
             return None
         claim, complaint_file = _published(context)
         if (claim.get("launch"), claim.get("allocation")) == (launch.number, context.placement.allocation):
@@ -45,6 +45,7 @@ async def join(context: Context, give_up: Callable[[], bool]) -> Wire | None:
                     write_json(complaint_file, {"host": context.host, "problem": problem, "leader": claim["time"]})
         await asyncio.sleep(min(1.0, 0.01 + waited / 20))
     if one_by_one:
+        gathering.give_back(launch)
         return None
     raise context.fault(Kind.CHECK_FAILED, f"gave up joining after {duration(timeout)}: {problem}")
 

@@ -102,10 +102,6 @@ class Launch:
         return self.path / "leader.json"
 
     @property
-    def given_back_file(self) -> Path:
-        return self.path / "given-back.json"
-
-    @property
     def submission_file(self) -> Path:
         return self.path / "submission.json"
 
@@ -163,6 +159,9 @@ class Launch:
 
     def unreachable_file(self, node: int) -> Path:
         return self.path / f"unreachable-{node}.json"
+
+    def given_back_file(self, node: int | None = None) -> Path:
+        return self.path / ("given-back.json" if node is None else f"given-back-{node}.json")
 
     def seat_file(self, allocation: str, node: int) -> Path:
         return self.path / "seats" / f"{allocation}-{node}"

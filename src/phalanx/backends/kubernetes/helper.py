@@ -65,7 +65,7 @@ class VolumeHost(RemoteHost):
 
     def _why_waiting(self, job: Json, own: list[Json]) -> str | None:
         trouble = pods.trouble(own[0], self.api.warnings) if own else pods.refusal(self.api.warnings(job))
-        if trouble and (trouble.is_final or not own):
+        if trouble and (trouble.is_final or not own or pods.stuck_on(own[0])):
             self.api.delete("jobs", job["metadata"]["name"])
             raise self._cannot_start(trouble.text)
         return trouble.text if trouble else None

@@ -101,7 +101,12 @@ def helper(settings: Settings) -> Json:
     """A Job rather than a bare pod, so that Kubernetes clears it away."""
     template = _template(settings, settings.helper_image, ["python3", "-I", "-c", _HELPER])
     resources = {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
-    pod = {"automountServiceAccountToken": False, **_main(resources=resources)}
+    # It leaves a dead machine at once, rather than after five minutes.
+    hasty = [
+        _toleration(f"node.kubernetes.io/{state}:NoExecute") | {"tolerationSeconds": 0}
+        for state in ("not-ready", "unreachable")
+    ]
+    pod = {"automountServiceAccountToken": False, "tolerations": hasty, **_main(resources=resources)}
     template = functools.reduce(patches.apply, [{"spec": pod}, *json.loads(settings.helper_patches)], template)
     digest = hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:10]
     return {

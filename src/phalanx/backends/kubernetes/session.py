@@ -61,7 +61,7 @@ class Session(io.RawIOBase):
         return len(data)
 
     def end_input(self) -> None:
-        if self._socket.getsubprotocol().startswith("v5"):
+        if self._socket.getheaders().get("sec-websocket-protocol", "").startswith("v5"):
             self._send(_CLOSE, bytes([INPUT]))
 
     def resize(self, columns: int, rows: int) -> None:
