@@ -3,6 +3,7 @@
 import functools
 import io
 import time
+from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from phalanx.backends.kubernetes import manifests, pods
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 
 _START_TIMEOUT = 180.0
 _LOOK_FOR_CAUSE_AFTER = 2.0
-_DIALS = 3
+_GREETING_TIMEOUT = 30.0
+_STATUS_LAG = 5.0
 
 
 class VolumeHost(RemoteHost):
@@ -45,21 +47,25 @@ class VolumeHost(RemoteHost):
 
     def pod(self) -> str:
         """The helper's name, once it runs."""
+        return str(next(filter(pods.is_at_work, self._candidates()))["metadata"]["name"])
+
+    def _candidates(self) -> Iterator[Json]:
+        """Its pod at each look, from when that has a machine. It is started if need be."""
         manifest = manifests.helper(self._settings)
-        name, began, job = manifest["metadata"]["name"], time.monotonic(), None
-        why = "it has no pod"
+        name, began, why = manifest["metadata"]["name"], time.monotonic(), "it has no pod"
         while (waited := time.monotonic() - began) < _START_TIMEOUT:
             found = self.api.find("pods", labelSelector=f"{manifests.JOB_NAME}={name}")
-            if ready := [pod for pod in found if pods.is_at_work(pod) and not pods.is_leaving(pod)]:
-                return str(ready[0]["metadata"]["name"])
-            job = self.api.create(manifest)
-            own = [pod for pod in found if job and pods.belongs_to(pod, job)]
-            if job and (pods.end_of(job) or any(pods.has_ended(pod) or pods.is_leaving(pod) for pod in own)):
-                self.api.delete("jobs", name)
-                if broken := next(filter(pods.never_ran, own), None):
-                    raise self._cannot_start(pods.how_it_ended(broken))
-            elif job and waited > _LOOK_FOR_CAUSE_AFTER:
-                why = self._why_waiting(job, own) or why
+            live = [pod for pod in found if not (pods.has_ended(pod) or pods.is_leaving(pod))]
+            yield from (pod for pod in live if pod["spec"].get("nodeName"))
+            is_slow = waited > _LOOK_FOR_CAUSE_AFTER and not any(map(pods.is_at_work, live))
+            if (is_slow or not live) and (job := self.api.create(manifest)):
+                own = [pod for pod in found if pods.belongs_to(pod, job)]
+                if pods.end_of(job) or any(pod not in live for pod in own):
+                    self.api.delete("jobs", name)
+                    if broken := next(filter(pods.never_ran, own), None):
+                        raise self._cannot_start(pods.how_it_ended(broken))
+                elif is_slow:
+                    why = self._why_waiting(job, own) or why
             time.sleep(min(1.0, 0.05 + waited / 20))
         raise self._cannot_start(f"after {duration(_START_TIMEOUT)}, {why}")
 
@@ -87,24 +93,25 @@ class VolumeHost(RemoteHost):
             self._hang_up()
             raise
 
-    def _dial(self, tries: int = _DIALS) -> "tuple[Session, IO[bytes]]":
+    def _dial(self) -> "tuple[Session, IO[bytes]]":
+        """Trying is the test: Kubernetes says that a pod has started, or ended, a second or two late."""
         start, program = desk_program("python3", first="KEEPER = 1\n")
-        pod = self.pod()
-        try:
-            session = self.api.open_exec(pod, start)
-            self._link = session, io.BufferedReader(session)
-            session.wait_at_most(_START_TIMEOUT)
-            session.write(program)
-            if desk.GREETING not in iter(self._link[1].readline, b""):
+        candidates, give_up_at = self._candidates(), float("inf")
+        while True:
+            pod = next(candidates)
+            try:
+                session = self.api.open_exec(pod["metadata"]["name"], start)
+                self._link = session, io.BufferedReader(session)
+                session.wait_at_most(_GREETING_TIMEOUT)
+                session.write(program)
+                if desk.GREETING in iter(self._link[1].readline, b""):
+                    return self._link
                 raise EOFError
-        except (LinkDown, OSError, EOFError):
-            if tries == 1:
-                raise
-            # It may just have ended, a moment before Kubernetes says so.
-            self._hang_up()
-            time.sleep(1)
-            return self._dial(tries - 1)
-        return self._link
+            except (LinkDown, OSError, EOFError):
+                give_up_at = min(give_up_at, time.monotonic() + _STATUS_LAG) if pods.is_at_work(pod) else float("inf")
+                if time.monotonic() > give_up_at:
+                    raise
+                self._hang_up()
 
     def _hang_up(self) -> str:
         link, self._link = self._link, None
