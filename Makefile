@@ -17,7 +17,7 @@ test: .venv/.has-test
 test-slow: .venv/.has-test
 	.venv/bin/pytest -n $(WORKERS) --dist worksteal -m slow
 
-# As root on Debian 12, with micromamba. It installs Slurm and starts a cluster in namespaces.
+# As root on Debian 12, with micromamba. It installs Slurm and Kubernetes, and starts them in namespaces.
 test-clusters: .venv/.has-test
 	tests/clusters/run
 
