@@ -30,6 +30,7 @@ print({_MARK!r} + json.dumps(dict(
     python="%d.%d.%d" % sys.version_info[:3],
     torch=version.group(1) if version else None,
     readers=[name for name in ("pyarrow", "s3fs") if importlib.util.find_spec(name)],
+    ray=importlib.util.find_spec("ray") is not None,
     hooked="phalanx.agent.inside.entry" in sys.modules,
 )))
 """

@@ -68,7 +68,7 @@ class Children:
             self.ended(pid, exit_code)
 
     async def output_of(
-        self, command: Sequence[str], env: Mapping[str, str], cwd: Path, output: Path, timeout: float
+        self, command: Sequence[str], env: Mapping[str, str], cwd: Path, output: Path, timeout: float | None
     ) -> str | None:
         """What a short command prints, kept in the file `output`; None if it cannot run, fails or stalls."""
         try:
@@ -82,7 +82,7 @@ class Children:
         return output.read_text(errors="replace") if child.exit_code.result() == 0 else None
 
 
-async def finishes(future: "asyncio.Future[object] | asyncio.Future[int]", timeout: float) -> bool:
+async def finishes(future: "asyncio.Future[object] | asyncio.Future[int]", timeout: float | None) -> bool:
     """Wait for `future` for at most `timeout` seconds, without cancelling it."""
     await asyncio.wait([future], timeout=timeout)
     return future.done()

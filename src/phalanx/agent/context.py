@@ -37,8 +37,9 @@ class Context:
     def socket_path(self) -> Path:
         return self.scratch / "agent"
 
-    def output(self, attempt: Attempt, source: str, index: int) -> Output:
-        return Output(self.scratch / f"{attempt.number}-{source}-{index}", attempt.log_file(source, index), self.mask)
+    def output(self, attempt: Attempt, source: str, index: int, pipe: str | None = None) -> Output:
+        name = f"{attempt.number}-{pipe or source}-{index}"
+        return Output(self.scratch / name, attempt.log_file(source, index), self.mask)
 
     def fault(self, kind: Kind, what: str, exit_code: int = 1, detail: str = "") -> "NodeFault":
         message = f"node {self.node} ({self.host}): {what}"

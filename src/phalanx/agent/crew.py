@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
-from phalanx.agent import environment, processes, resources, torchrun
+from phalanx.agent import environment, frameworks, processes, resources, torchrun
 from phalanx.agent.blame import Failure
 from phalanx.agent.children import Child
 from phalanx.agent.context import Context
@@ -66,17 +66,23 @@ class Crew:
         self._killed = False
         self._unwatched: set[int] = set()
         self._warned_of_launcher = False
+        kind = frameworks.BY_LAUNCHER.get(context.job.launcher)
+        self.framework = kind(context, attempt, ready, tell) if kind else None
 
-    async def start(self, attempt_env: Env, restarts: int, store_hosted: bool) -> None:
+    async def start(self, attempt_env: Env, restarts: int, store_hosted: bool, offers: list[Json]) -> None:
         context, job = self._context, self._context.job
         attempt_env = attempt_env | {"PHALANX_AGENT": str(context.socket_path)}
-        if job.launcher != "node":
+        if self.framework:
+            self.framework.watch()
+        if job.has_ranks:
             self._rank_outputs = {rank: self._output("rank", rank) for rank in job.ranks_on(context.node)}
-        if job.launcher == "torch":
+        if job.starts_ranks:
             for rank, output in self._rank_outputs.items():
                 own = environment.for_rank(self._ready.env, job, self._attempt, rank, restarts, store_hosted)
+                own |= self.framework.variables(rank, offers) if self.framework else {}
                 await self._start(Slot(rank, output), self._ready.command, attempt_env | own)
-        else:
+        elif job.launcher != "ray" or context.node == 0:
+            attempt_env |= self.framework.variables(None, offers) if self.framework else {}
             command = self._ready.command
             if job.launcher == "torchrun":
                 prefix = str(context.scratch / f"{self._attempt.number}-rank-")
@@ -89,14 +95,14 @@ class Crew:
         slot = self._slots.get(probe.slot)
         if slot is None:
             return
-        launcher = self._context.job.launcher
+        job = self._context.job
         if message["type"] == "hello":
             slot.probes.append(probe)
         elif message["type"] == "group":
             probe.formed_group = True
             self._largest_group = max(self._largest_group, message["size"])
             outer = [other for other in slot.probes if other.pid in probe.ancestors and other.rank is not None]
-            if outer and launcher != "node" and not self._warned_of_launcher:
+            if outer and job.has_ranks and not self._warned_of_launcher:
                 self._warned_of_launcher = True
                 self._tell("nested", rank=outer[0].rank)
         elif message["type"] == "terminated" and self._kill_at is not None:
@@ -104,13 +110,13 @@ class Crew:
         elif message["type"] == "terminated":
             who = "the command" if probe.rank is None else f"rank {probe.rank}"
             # Under the other launchers, it is also how torchrun stops the peers of a failed worker.
-            if launcher == "torch" or not any(other.pid in probe.ancestors for other in slot.probes):
+            if job.starts_ranks or not any(other.pid in probe.ancestors for other in slot.probes):
                 slot.asked_to_stop.add(probe.pid)
                 self._tell("preempted", what=f"{who} received SIGTERM", rank=probe.rank)
         elif message["type"] == "raised":
             # An exception deeper down may yet be handled by whatever started that process.
-            is_rank = launcher == "torch" and slot.child is not None and probe.pid == slot.child.pid
-            if is_rank or (launcher == "torchrun" and probe.rank is not None):
+            is_rank = job.starts_ranks and slot.child is not None and probe.pid == slot.child.pid
+            if is_rank or (job.launcher == "torchrun" and probe.rank is not None):
                 self._report(slot, probe.rank, None, probe.exception)
 
     def activity(self) -> tuple[int, int]:
@@ -150,6 +156,8 @@ class Crew:
         """Have everything gone within `grace` seconds. A later call can only shorten the time."""
         self._context.children.reap()
         self._probes.read_all()
+        if self.framework:
+            self.framework.let_go()
         self._kill_at = min(time.monotonic() + grace, self._kill_at or float("inf"))
 
     async def stop(self, preempted: bool) -> None:
@@ -290,7 +298,8 @@ class Crew:
                 processes.send_to_group(slot.child.pid, signal.SIGTERM)
         patience = max(0.1, min(_LEFTOVER_PATIENCE, self._kill_at - time.monotonic()))
         spare = [self._ready.warm.process.pid] if self._ready.warm else []
-        survivors = await asyncio.to_thread(processes.sweep, patience, spare, self._ready.services)
+        services = self._ready.services | (self.framework.services if self.framework else set())
+        survivors = await asyncio.to_thread(processes.sweep, patience, spare, services)
         if survivors:
             self._tell("notice", text=f"processes {survivors} outlived SIGKILL; they are stuck in the kernel")
 

@@ -70,7 +70,8 @@ def for_node(inherited: Mapping[str, str], launch: Launch, job: Job, placement: 
     ranks_on_host = job.procs_per_node * placement.nodes_on_host
     share = max(1, min(cores // ranks_on_host, job.cpus_per_proc or cores))
     env = slurm_variables.for_node(env, job, placement.node, launch.run, share)
-    env.setdefault("OMP_NUM_THREADS", str(share))
+    if job.launcher != "ray":  # It gives each task as many threads as that has CPUs.
+        env.setdefault("OMP_NUM_THREADS", str(share))
     env.setdefault("PYTHONUNBUFFERED", "1")
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     return _with_identity(env, launch, job, placement.node)
@@ -86,7 +87,7 @@ def for_command(after_setup: Env, launch: Launch, job: Job, node: int, interface
         env["PHALANX_DATASETS"] = json.dumps(job.datasets)
     if interface and not env.get("GLOO_SOCKET_IFNAME"):
         env["GLOO_SOCKET_IFNAME"] = interface
-    if job.launcher == "torch":
+    if job.starts_ranks:
         env |= {
             "WORLD_SIZE": str(job.world_size),
             "LOCAL_WORLD_SIZE": str(job.procs_per_node),

@@ -35,12 +35,16 @@ def main(launch_dir: Path) -> int:
     which.add_argument("--slurm", action="store_true", help="srun started this agent, and says which node it is")
     parser.add_argument("--nodes-on-host", type=int, default=1, help="how many agents share this host's cores")
     parser.add_argument("--loopback", action="store_true", help="all nodes are on this host")
+    parser.add_argument("--one-by-one", action="store_true", help="nodes are placed and replaced singly")
     parser.add_argument("--scratch", help="where to make the agent's temporary folder")
     parser.add_argument("--lifeline", type=int, help="a pipe to the backend: beats go out, and its end ends the run")
     parser.add_argument("--enclosed", metavar="SCRATCH", help="a porter has started this agent in its enclosure")
     args = parser.parse_args()
     launch = Launch.at(launch_dir)
-    placement, host = Placement(args.node, args.nodes_on_host, args.loopback), socket.gethostname()
+    placement, host = (
+        Placement(args.node, args.nodes_on_host, args.loopback, None, args.one_by_one),
+        socket.gethostname(),
+    )
     if args.slurm:
         placement = Placement(int(os.environ["SLURM_NODEID"]), allocation=slurm_variables.allocation(os.environ))
         host = os.environ.get("SLURMD_NODENAME", host)
@@ -122,8 +126,11 @@ async def _run(launch: Launch, placement: Placement, host: str, scratch: Path, l
 
     has_porter = (scratch / porter.SOCKET).exists()
     holding = asyncio.create_task(_heed_porter(scratch, leave) if has_porter else _hold_lifeline(lifeline, leave))
-    await asyncio.gather(node.run(), *([lead(leader)] if leader else []))
-    holding.cancel()
+    try:
+        await asyncio.gather(node.run(), *([lead(leader)] if leader else []))
+    finally:
+        holding.cancel()
+        signal.set_wakeup_fd(-1)  # A closing loop closes that pipe before it stops using it.
 
 
 async def _hold_lifeline(fd: int | None, leave: Callable[[str, bool], None]) -> None:

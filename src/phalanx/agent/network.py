@@ -48,6 +48,10 @@ def outward_addresses() -> list[str]:
     return [str(address) for address in sorted(usable, key=lambda address: address.version)]
 
 
+def with_port(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
 def bind(loopback_only: bool, port: int = 0) -> socket.socket:
     """A bound socket. Until it listens it only reserves its port, which the job's server can still bind."""
     both = not loopback_only and socket.has_dualstack_ipv6()

@@ -14,11 +14,13 @@ from phalanx.agent import checks, environment, network, processes, rendezvous, r
 from phalanx.agent.children import Child
 from phalanx.agent.context import Context, NodeFault
 from phalanx.agent.crew import Crew
+from phalanx.agent.frameworks.base import Framework, Meeting
 from phalanx.agent.probes import Probe, Probes
 from phalanx.agent.readiness import Readiness
 from phalanx.agent.wire import Wire, WireError
 from phalanx.record.files import Json, append_json
 from phalanx.record.folder import Attempt
+from phalanx.record.outcome import Kind
 
 BEAT_INTERVAL = 0.25
 _USAGE_INTERVALS = (1.0, 10.0)
@@ -34,6 +36,7 @@ class Node:
         self._attempt: Attempt | None = None
         self._attempt_env: environment.Env = {}
         self._crew: Crew | None = None
+        self._framework: Framework | None = None
         self._work: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
@@ -55,6 +58,7 @@ class Node:
                 done.result()
         finally:
             serving.cancel()
+            self._replace_framework(None)
             self._ready.close()
             await asyncio.to_thread(processes.sweep, 1.0)
             for output in self._ready.outputs:
@@ -94,6 +98,7 @@ class Node:
         if order["type"] == "enlist":
             self._attempt = self._context.launch.run.attempt(order["attempt"])
             self._crew = Crew(self._context, self._attempt, self._ready, self._probes, self._tell)
+            self._replace_framework(self._crew.framework)
             self._stopping = None
             if self._leave_notice:
                 self._tell("preempted", **self._leave_notice)
@@ -101,9 +106,12 @@ class Node:
             self._work = self._spawn(self._set_up(order["markers"]))
         elif order["type"] == "warm_up":
             self._work = self._spawn(self._warm_up(order["address"]))
+        elif order["type"] == "assemble":
+            self._work = self._spawn(self._assemble(Meeting(*order["meeting"])))
         elif order["type"] == "start" and self._attempt and self._crew:
             self._attempt_env = environment.for_attempt(self._attempt.number, order["address"], order["port"])
-            self._work = self._spawn(self._crew.start(self._attempt_env, order["restarts"], order["store_hosted"]))
+            starting = self._crew.start(self._attempt_env, order["restarts"], order["store_hosted"], order["offers"])
+            self._work = self._spawn(starting)
         elif order["type"] == "stacks":
             self._spawn(self._send_stacks(order["survey"]))
         elif order["type"] == "stop":
@@ -123,13 +131,28 @@ class Node:
         await self._ready.warm_up(self._attempt, interface, lambda text: self._tell("notice", text=text))
         port = None
         if self._context.node == 0:
-            self._reserved_port = network.bind(self._context.placement.loopback)
+            loopback = self._context.placement.loopback
+            self._reserved_port = self._framework.reserve_port() if self._framework else network.bind(loopback)
             port = self._reserved_port.getsockname()[1]
             if self._ready.warm and self._ready.can_host_store:
                 # Shielded, so that a store is known even if the attempt ends while it is being forked.
                 self._store = asyncio.create_task(self._ready.warm.host_store(port))
                 await asyncio.shield(self._store)
         self._tell("ready", versions=self._ready.python, port=port, hosts_store=self._ready.can_host_store)
+
+    async def _assemble(self, meeting: Meeting) -> None:
+        assert self._framework
+        try:
+            self._tell("assembled", offer=await self._framework.assemble(meeting))
+        except OSError as error:
+            raise self._context.fault(
+                Kind.CHECK_FAILED, f"could not start {self._context.job.launcher}: {error}"
+            ) from None
+
+    def _replace_framework(self, new: Framework | None) -> None:
+        if self._framework:
+            self._framework.close()
+        self._framework = new
 
     async def _send_stacks(self, survey: int) -> None:
         self._tell("stacks", survey=survey, stacks=await self._crew.stacks() if self._crew else [])

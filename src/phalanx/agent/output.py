@@ -70,6 +70,8 @@ class Output:
         self.log = LogFile(log)
         self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self.bytes_read = 0
+        self.is_muted = False
+        """While true, only the tail is kept."""
         self._splitter = LineSplitter()
         self._loop = asyncio.get_running_loop()
         self._bar_timer: asyncio.TimerHandle | None = None
@@ -118,14 +120,14 @@ class Output:
     def _write(self, lines: list[str]) -> None:
         if lines:
             now = stamp(time.time())
-            self.log.append([LogLine(now, line) for line in lines])
+            self.log.append([] if self.is_muted else [LogLine(now, line) for line in lines])
             self.tail.extend(line[:_TAIL_WIDTH] for line in lines[-_TAIL_LINES:])
             self._bar_written = ""
             self._bar_interval = _FIRST_BAR_INTERVAL
 
     def _write_bar(self) -> None:
         self._bar_timer = None
-        if (state := self._splitter.unfinished) and state != self._bar_written:
+        if (state := self._splitter.unfinished) and state != self._bar_written and not self.is_muted:
             mark = BAR if self._splitter.is_redrawn else BEGUN
             self.log.append([LogLine(stamp(time.time()), state[-_TAIL_WIDTH:], mark)])
             # A bar that runs for hours is sampled ever less often, so its log stays small.

@@ -137,8 +137,8 @@ def lead_group() -> None:
     os.setpgid(0, 0)
 
 
-def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(of: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, of)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -32,6 +32,12 @@ def usable_cores() -> int:
     return min(limits)
 
 
+def usable_memory() -> int:
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = (_read(group / name) for group in _control_groups("memory") for name in names)
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdecimal, limits))])
+
+
 def oom_kills() -> int:
     """How many processes the kernel has killed for lack of memory in this node's control group."""
     counters = [group / name for group in _control_groups("memory") for name in ("memory.events", "memory.oom_control")]

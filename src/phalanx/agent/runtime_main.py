@@ -31,6 +31,26 @@ elif role == "build-environment":
     from phalanx.agent import building
 
     sys.exit(building.main(Launch.at(launch_dir)))
+elif role == "knock":
+    from phalanx.agent import shell
+    from phalanx.agent.ray import door
+
+    node, command = int(arguments[0]), arguments[1:]
+    if (code := door.knock(Launch.at(launch_dir), node, command)) is None:
+        print(f"phalanx: node {node} does not answer, so this is on {os.uname().nodename}", file=sys.stderr)
+    sys.exit(shell.main(launch_dir, node, command, is_enclosed=False) if code is None else code)
+elif role == "ray-steward":
+    from phalanx.agent.ray import steward
+
+    sys.exit(steward.main(Launch.at(launch_dir), *arguments))
+elif role == "ray-bundle":
+    from phalanx.agent.ray import bundle
+
+    sys.exit(bundle.main(Launch.at(launch_dir), int(arguments[0])))
+elif role == "ray-lookout":
+    from phalanx.agent.ray import lookout
+
+    sys.exit(lookout.main())
 elif role == "pod":
     from phalanx.agent import pod
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
-from phalanx.agent import blame, retries, stacks
+from phalanx.agent import blame, frameworks, retries, stacks
 from phalanx.agent.blame import Failure
 from phalanx.agent.quiet import QuietWatch
 from phalanx.record.files import Json
@@ -53,6 +53,7 @@ class Member:
     hello: Json
     set_up: bool = False
     ready: Json | None = None
+    offer: Json | None = None
     started: Json | None = None
     summary: Json | None = None
     lost: bool = False
@@ -219,7 +220,7 @@ class Supervisor:
         if node == 0 and self._job.setup:
             for other in range(1, self._job.nodes):
                 self._effects.send(other, "set_up", markers=self._standing.markers)
-        self._effects.send(node, "warm_up", address=member.hello["address"] if node else self._leader_address(0))
+        self._effects.send(node, "warm_up", address=self._own_address(node))
 
     def _on_ready(self, node: int, member: Member, message: Json) -> None:
         member.ready = message
@@ -233,18 +234,16 @@ class Supervisor:
                     host = self._hosts()[index]
                     text = f"node {index} ({host}) has {program} {theirs or 'missing'}, but node 0 has {ours or 'none'}"
                     return self._fail(Cause(Kind.CHECK_FAILED, text, node=index, host=host))
-        self._enter(Phase.RUNNING)
-        self._quiet.restart_clock(self._now)
-        for index in everyone:
-            self._effects.send(
-                index,
-                "start",
-                address=self._leader_address(index),
-                port=everyone[0]["port"],
-                store_hosted=everyone[0]["hosts_store"],
-                restarts=self._standing.restarts,
-            )
-        return None
+        if framework := frameworks.BY_LAUNCHER.get(self._job.launcher):
+            return self._assemble([0] if framework.head_first else list(everyone))
+        return self._start_ranks()
+
+    def _on_assembled(self, node: int, member: Member, message: Json) -> None:
+        member.offer = message["offer"]
+        if self.phase is Phase.PREPARING and all(each.offer is not None for each in self._members.values()):
+            self._start_ranks()
+        elif self.phase is Phase.PREPARING and node == 0 and frameworks.BY_LAUNCHER[self._job.launcher].head_first:
+            self._assemble(list(range(1, self._job.nodes)))
 
     def _on_started(self, node: int, member: Member, message: Json) -> None:
         member.started = message
@@ -302,6 +301,26 @@ class Supervisor:
             self._enter(Phase.ENDED)
             self._check_one_group()
 
+    def _assemble(self, nodes: list[int]) -> None:
+        port = (self._members[0].ready or {})["port"]
+        for node in nodes:
+            self._effects.send(node, "assemble", meeting=[self._own_address(node), self._leader_address(node), port])
+
+    def _start_ranks(self) -> None:
+        self._enter(Phase.RUNNING)
+        self._quiet.restart_clock(self._now)
+        first, offers = self._members[0].ready or {}, [m.offer for _, m in sorted(self._members.items()) if m.offer]
+        for node in sorted(self._members):
+            self._effects.send(
+                node,
+                "start",
+                address=self._leader_address(node),
+                port=first["port"],
+                store_hosted=first["hosts_store"],
+                restarts=self._standing.restarts,
+                offers=offers,
+            )
+
     def _enter(self, phase: Phase) -> None:
         self.phase, self._phase_began = phase, self._now
 
@@ -357,6 +376,7 @@ class Supervisor:
         rank, node = (odd[0]["rank"], odd[0]["node"]) if odd else (None, None)
         if self.phase is Phase.PREPARING:
             slow = [index for index, member in sorted(self._members.items()) if not member.ready]
+            slow = slow or [index for index, member in sorted(self._members.items()) if member.offer is None]
             node = slow[0]
             finding = f"{numbered('node', slow if self._members[0].set_up else [0])} not yet through set-up and imports"
         elif self._finished and not (odd and odd[0]["state"] == "stopped") and any(map(stacks.is_waiting, seen)):
@@ -373,6 +393,8 @@ class Supervisor:
             self._fail(Cause(Kind.HANG, message, EXIT_TIMED_OUT, rank, node, host, detail))
 
     def _check_one_group(self) -> None:
+        if self._job.launcher in frameworks.BY_LAUNCHER:
+            return
         summaries = [member.summary for member in self._members.values() if member.summary]
         largest = max((summary["largest_group"] for summary in summaries), default=0)
         expected = self._job.nodes if self._job.launcher == "node" else self._job.world_size
@@ -393,19 +415,24 @@ class Supervisor:
         """Node 0's address as `node` reached it. Node 0's own ranks use the one that its peers do."""
         return str(self._members[node or min(1, self._job.nodes - 1)].hello["leader_address"])
 
+    def _own_address(self, node: int) -> str:
+        return str(self._members[node].hello["address"]) if node else self._leader_address(0)
+
     def _slots(self) -> int:
-        return self._job.world_size if self._job.launcher == "torch" else self._job.nodes
+        job = self._job
+        return job.world_size if job.starts_ranks else 1 if job.launcher == "ray" else job.nodes
 
     def _done(self, member: Member) -> bool:
         finished = sum(each.node == member.hello["node"] for each in self._finished)
-        return finished == self._slots() // self._job.nodes
+        # A Ray driver needs every node to the end.
+        return self._all_succeeded() if self._job.launcher == "ray" else finished == self._slots() // self._job.nodes
 
     def _all_succeeded(self) -> bool:
         return len(self._finished) == self._slots() and not self._failures
 
     def _all_accounted_for(self) -> bool:
         # Under another launcher, only its exit shows that no worker is left to hear of.
-        heard_of = len(self._finished) + len(self._failures) if self._job.launcher == "torch" else self._exits
+        heard_of = len(self._finished) + len(self._failures) if self._job.starts_ranks else self._exits
         return heard_of >= self._slots()
 
     def _culprits(self) -> list[Failure]:

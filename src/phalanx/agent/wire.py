@@ -22,6 +22,7 @@ class Wire:
         self._reader = reader
         self._writer = writer
         self._limit = _STRANGER_FRAME_LIMIT
+        self._flushing = asyncio.Lock()
 
     @property
     def local_address(self) -> str:
@@ -31,6 +32,11 @@ class Wire:
         if not self._writer.is_closing():
             body = json.dumps(message).encode()
             self._writer.write(len(body).to_bytes(4, "big") + body)
+
+    async def flush(self) -> None:
+        """Wait while much is queued."""
+        async with self._flushing:
+            await self._writer.drain()
 
     async def receive(self) -> Json:
         try:

@@ -25,7 +25,7 @@ def logs(
     found = find(run)
     found.status()
     jobs = [launch.job() for launch in found.record.launches()]
-    ranks = range(max(job.nodes if job.launcher == "node" else job.world_size for job in jobs))
+    ranks = range(max(job.world_size if job.has_ranks else job.nodes for job in jobs))
     if rank is not None and rank not in ranks:
         raise PhalanxError(f"Run {found.id} has no rank {rank}, only {numbered('rank', ranks)}.")
     attempts = [each.number for each in found.record.attempts()]

@@ -76,7 +76,7 @@ Time = Annotated[str | None, _option("TIME", "Limit on the run's total time, as 
 
 Launcher = Annotated[
     str | None,
-    _option("torch|node|torchrun", "Run once a rank (default), once a node, or in torchrun."),
+    _option("NAME", "torch (once a rank; the default), node (once a node), torchrun, ray, mpi or tensorflow."),
 ]
 Preload = Annotated[list[str] | None, _option("MODULE", "Import this once a node, beside torch.")]
 NoPreload = Annotated[bool | None, _option(None, "Start every rank cold.", "--no-preload")]
@@ -115,7 +115,7 @@ SHAPE = {
     "node_group": _one("NAME|LABEL=VALUE", "Kubernetes: the nodes to run on, whose taint is tolerated."),
     "node_selector": _many("LABEL=VALUE", "Kubernetes: a label that the nodes must have."),
     "tolerations": _many("KEY[=VALUE][:EFFECT]", "Kubernetes: a taint to tolerate.", "--toleration"),
-    "resources": _many("NAME=AMOUNT", "Kubernetes: more for each pod, as in rdma/hca=1.", "--resource"),
+    "resources": _many("NAME=AMOUNT", "Kubernetes and Ray: more for each node, as in rdma/hca=1.", "--resource"),
     "pod_patch": _many("FILE|YAML", "Kubernetes: merged into the pod template."),
 }
 """What a node is made of."""

@@ -30,7 +30,7 @@ def exit_code(status: Status) -> int:
 def shape(job: Job) -> str:
     if job.as_is:
         return "as its script asks"
-    ranks = "" if job.launcher == "node" else f" x {counted(job.procs_per_node, 'rank')}"
+    ranks = f" x {counted(job.procs_per_node, 'rank')}" if job.has_ranks else ""
     return (
         counted(job.nodes, "node")
         + ranks

@@ -43,7 +43,7 @@ class JobSpec(BaseModel):
     procs_per_node: int | None = Field(None, ge=1, le=MOST_PER_NODE)
     gpus_per_node: int | None = Field(None, ge=0, le=MOST_PER_NODE)
     cpu: bool = False
-    launcher: Literal["torch", "node", "torchrun"] = "torch"
+    launcher: Literal["torch", "node", "torchrun", "ray", "mpi", "tensorflow"] = "torch"
     setup: str | None = None
     modules: _Names = []
     environment: str | None = None
@@ -109,7 +109,7 @@ class JobSpec(BaseModel):
                 f"{procs} ranks a node cannot each have one of {counted(gpus, 'GPU')}. "
                 "Raise --gpus-per-node or lower --procs-per-node."
             )
-        if gpus > procs and self.launcher != "node":
+        if gpus > procs and self.launcher not in ("node", "ray", "tensorflow"):
             warnings.append(f"each node has {gpus} GPUs and only {counted(procs, 'rank')}, so some GPUs may stand idle")
         return procs, gpus
 

@@ -163,6 +163,9 @@ class Launch:
     def given_back_file(self, node: int | None = None) -> Path:
         return self.path / ("given-back.json" if node is None else f"given-back-{node}.json")
 
+    def door_file(self, node: int) -> Path:
+        return self.path / f"door-{node}.json"
+
     def seat_file(self, allocation: str, node: int) -> Path:
         return self.path / "seats" / f"{allocation}-{node}"
 

@@ -47,6 +47,7 @@ class Job:
     as_is: bool = False
     """The command is a batch script that goes to Slurm untouched, and no agent runs."""
     cpus_per_proc: int | None = None
+    memory: str | None = None
     preload: list[str] = field(default_factory=list)
     no_preload: bool = False
     env: dict[str, str] = field(default_factory=dict)
@@ -89,6 +90,15 @@ class Job:
     def mounts_over(self, path: str) -> Mount | None:
         """The mount that hides the host's `path`."""
         return next((each for each in self.mounts if PurePosixPath(path).is_relative_to(each.path)), None)
+
+    @property
+    def starts_ranks(self) -> bool:
+        """Whether the agents start each rank themselves, rather than one command that does."""
+        return self.launcher in ("torch", "mpi", "tensorflow")
+
+    @property
+    def has_ranks(self) -> bool:
+        return self.launcher not in ("node", "ray")
 
     @property
     def world_size(self) -> int:

@@ -38,6 +38,11 @@ _BY_SYMPTOM = (
         "No rank was started. Mend what the lines above show, then {resume}, with --modules or --environment if "
         "they were wrong, or --update-code if a requirements file was.",
     ),
+    (
+        r"Ray can never place it",
+        "Ask Ray for fewer workers, then {update}; or give the job more with --nodes, --gpus-per-node or "
+        "--cpus-per-proc, which {resume} takes too.",
+    ),
     (r"still running in its background", "Remove the `&` after the training command, or end with `wait $!`."),
     (
         r"exited with code 0 while",

@@ -109,8 +109,8 @@ class LogReader:
         for kind, index in sorted((match[1], int(match[2])) for match in found):
             is_rank = kind == "rank"
             node = index // job.get("procs_per_node", 1) if is_rank else index
-            # With `--launcher node`, the node's one command is all there is, so it answers to --rank.
-            stands_in = kind == "node" and job.get("launcher") == "node"
+            # With `--launcher node` or `ray`, the node's one command is all there is, so it answers to --rank.
+            stands_in = kind == "node" and job.get("launcher") in ("node", "ray")
             if self._rank is None or (index == self._rank and (is_rank or stands_in)):
                 yield (
                     attempt.log_file(kind, index),

@@ -30,7 +30,7 @@ def for_node(env: Mapping[str, str], job: Job, node: int, run: RunFolder, cores_
         "SLURM_PROCID": str(node),
         "SLURM_SUBMIT_DIR": str(run.work_dir),
     }
-    if job.launcher == "torch":
+    if job.starts_ranks:
         return result | _tasks(job.nodes, job.procs_per_node, node, cores_per_rank)
     # A launcher's workers would take counts of tasks for counts of ranks. Only a script from Slurm expects them.
     return result | _tasks(job.nodes, 1, node, cores_per_rank * job.procs_per_node) if job.slurm_variables else result

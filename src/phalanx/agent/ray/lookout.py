@@ -1,0 +1,33 @@
+"""Under `--launcher ray` the cluster cannot grow, yet Ray waits for ever for a placement group that is too large."""
+
+import time
+from collections import Counter
+
+from phalanx.agent.ray import fit
+
+_INTERVAL = 5.0
+
+
+def main() -> int:
+    """Ends, with the reason as its last line, only when a group can never be placed."""
+    time.sleep(_INTERVAL)  # The driver's imports have the cores first.
+    import ray
+
+    ray.init(log_to_driver=False, logging_level="ERROR")
+    machines = [each["Resources"] for each in ray.nodes() if each["Alive"]]
+    before: dict[str, str] = {}
+    while True:
+        groups = ray.util.placement_group_table().items()
+        problems = {
+            name: problem
+            for name, group in groups
+            if group["state"] == "PENDING"
+            for bundle, count in Counter(tuple(sorted(each.items())) for each in group["bundles"].values()).items()
+            if (problem := fit.misfit({key: amount for key, amount in bundle if amount}, count, machines, "worker"))
+        }
+        # A program may ask only to find out, and then withdraw.
+        for name in problems.keys() & before.keys():
+            print(problems[name])
+            return 0
+        before = problems
+        time.sleep(_INTERVAL)
