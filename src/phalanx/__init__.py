@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         KubernetesExecutor,
         LocalExecutor,
         LocalTunnel,
+        RayExecutor,
         SlurmExecutor,
         SSHTunnel,
     )
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "errors": "PhalanxError RunFailed",
     "experiment.configs": "CheckpointConfig FailureConfig RunConfig ScalingConfig",
-    "experiment.executors": "Executor KubernetesExecutor LocalExecutor LocalTunnel SlurmExecutor SSHTunnel",
+    "experiment.executors": "Executor KubernetesExecutor LocalExecutor LocalTunnel RayExecutor SlurmExecutor SSHTunnel",
     "experiment.experiment": "Experiment run",
     "experiment.result": "Result",
     "experiment.tasks": "Partial Script",
@@ -43,6 +44,7 @@ __all__ = [
     "LocalTunnel",
     "Partial",
     "PhalanxError",
+    "RayExecutor",
     "Result",
     "RunConfig",
     "RunFailed",

@@ -8,7 +8,7 @@ from phalanx.errors import PhalanxError
 if TYPE_CHECKING:
     from phalanx.backends.base import Backend, Place
 
-KINDS = ("local", "slurm", "kubernetes")
+KINDS = ("local", "slurm", "kubernetes", "ray")
 
 
 @functools.cache
@@ -26,4 +26,8 @@ def at(place: "Place") -> "Backend":
         from phalanx.backends.kubernetes.backend import KubernetesBackend
 
         return KubernetesBackend(place)
+    if place.backend == "ray":
+        from phalanx.backends.ray.backend import RayBackend
+
+        return RayBackend(place)
     raise PhalanxError(f"This Phalanx has no backend named {place.backend}. Upgrade it.")

@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from phalanx.errors import PhalanxError
 from phalanx.home import runs_dir
-from phalanx.hosts.host import Host, connect
+from phalanx.hosts import mirror
+from phalanx.hosts.host import Host, LinkDown, connect
 from phalanx.hosts.mirror import Part
 from phalanx.record.files import Json
 from phalanx.record.folder import Launch, RunFolder
@@ -36,7 +38,7 @@ class Place(NamedTuple):
     @property
     def is_remote(self) -> bool:
         """Whether the nodes have other files than this machine."""
-        return bool(self.host or self.settings)
+        return bool(self.host) or self.backend == "kubernetes"
 
 
 class Rejected(PhalanxError):
@@ -146,12 +148,18 @@ class Backend(ABC):
     def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
         """One query for all of them."""
 
-    @abstractmethod
     def reach(self, run: RunFolder) -> RunFolder:
         """The run's record in a folder that this machine can read, as of the last `refresh`."""
+        original = self.folder(run.id)
+        return original if not self.host.alias and original.header_file.exists() else run
 
-    @abstractmethod
-    def refresh(self, runs: Sequence[RunFolder], part: Part) -> None: ...
+    def refresh(self, runs: Sequence[RunFolder], part: Part) -> None:
+        copies = {run: self.folder(run.id) for run in runs}
+        if not self.host.alias:
+            # The original is read in place. Only how it ended is kept, against a purge of the scratch disk.
+            part = Part.STATE
+            copies = {run: real for run, real in copies.items() if run != real and has_result(real)}
+        mirror.update(self.host, copies, part)
 
     def post(self, launch: Launch, request: Path) -> None:
         """Create an empty file in the launch's folder, where the leader looks for requests."""
@@ -184,3 +192,18 @@ class Backend(ABC):
             self.host.ask("create", path=str(real.result_file), data=content, replace=replace)
         self.host.ask("remove", path=str(real.secrets_file))
         self.refresh([self._own(launch).run], Part.STATE)
+
+    @contextlib.contextmanager
+    def _outcome_in_doubt(self, launch: Launch) -> Iterator[None]:
+        try:
+            yield
+        except LinkDown as outage:
+            run = launch.run.id
+            raise PhalanxError(
+                f"{outage} Run {run} may or may not be queued: `phalanx status {run}` will tell."
+            ) from None
+
+
+def has_result(run: RunFolder) -> bool:
+    # Listing a folder, unlike asking for a name, makes NFS look again.
+    return any(last.result_file.name in os.listdir(last.path) for last in run.launches()[-1:])

@@ -22,7 +22,7 @@ _Name = Annotated[str, typer.Argument(metavar="NAME")]
 def add(
     ctx: typer.Context,
     target: _Name,
-    backend: Annotated[str, typer.Option(metavar="slurm|kubernetes|local", help="What places the nodes.")],
+    backend: Annotated[str, typer.Option(metavar="slurm|kubernetes|ray|local", help="What places the nodes.")],
     host: Annotated[str | None, typer.Option(metavar="ALIAS", help="The login host, as ssh knows it.")] = None,
     volume: Annotated[
         str | None, typer.Option(metavar="PVC[:PATH]", help="Kubernetes: a claim that all pods share, at /volume.")
@@ -32,6 +32,10 @@ def add(
     helper_image: Annotated[
         str | None, typer.Option(metavar="IMAGE", help="Kubernetes: a small image with Python, to reach the volume.")
     ] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="URL", help="Ray: its dashboard, as in http://head:8265.")
+    ] = None,
+    autoscaling: Annotated[bool, typer.Option("--autoscaling", help="Ray: the cluster grows to fit a job.")] = False,
     run_root: Annotated[
         str | None, typer.Option(metavar="PATH", help="A folder for runs that all nodes share.")
     ] = None,
@@ -72,6 +76,13 @@ def add(
         raise PhalanxError(f"--{given[0].replace('_', '-')} is for --backend kubernetes. Remove it.")
     else:
         place = targets.checked_place(backend, host, run_root, python)
+    if backend == "ray":
+        from phalanx.backends.ray.backend import with_address
+
+        place = with_address(place, address, autoscaling)
+        storage = storage or f"{place.run_root}/.storage"
+    elif address or autoscaling:
+        raise PhalanxError("--address and --autoscaling are for --backend ray. Remove them.")
     shapes = {}
     with contextlib.suppress(PhalanxError):
         shapes = targets.find(target).shapes
@@ -196,7 +207,10 @@ def _describe(target: "Target") -> Json:
 
 
 def _rows(target: Json) -> list[tuple[str, ...]]:
-    start = (target["name"], target["host"] or target["settings"].get("context", ""))
+    start = (
+        target["name"],
+        target["host"] or target["settings"].get("context") or target["settings"].get("address", ""),
+    )
     chosen = target["defaults"].get("partition")
     rows: list[tuple[str, ...]] = [
         (

@@ -212,6 +212,34 @@ class KubernetesExecutor(Executor):
         return ",".join(_listed(self.image_pull_secrets))
 
 
+@dataclass(kw_only=True, slots=True)
+class RayExecutor(Executor):
+    """A saved target, or with `address` and `run_root` a cluster of its own."""
+
+    on: str = "ray"
+    address: str | None = None
+    run_root: str | None = None
+    autoscaling: bool = False
+    cpus_per_task: int | None = None
+    memory: str | None = None
+    resources: Mapping[str, object] = field(default_factory=dict)
+
+    def target(self) -> Target:
+        from phalanx.backends.ray.backend import with_address
+
+        target = targets.find(self.on)
+        if target.place.backend != "ray":
+            raise PhalanxError(f"The target {self.on} is not Ray. Use Executor(on={self.on!r}).")
+        if not (self.address or self.run_root or self.autoscaling):
+            return target
+        place = with_address(targets.checked_place("ray", None, self.run_root, None), self.address, self.autoscaling)
+        return replace(target, place=place, storage=f"{place.run_root}/.storage")
+
+    def keys(self) -> Json:
+        values = {"cpus_per_proc": self.cpus_per_task, "memory": self.memory, "resources": variables(self.resources)}
+        return merged({key: value for key, value in values.items() if value}, Executor.keys(self))
+
+
 _SBATCH_FIELDS = (
     *("account", "partition", "qos", "time", "constraint", "exclude", "gres", "gpus_per_task", "cpus_per_task"),
     *("cpus_per_gpu", "mem", "mem_per_cpu", "mem_per_gpu", "exclusive", "comment"),
@@ -243,6 +271,7 @@ def with_own_python(values: Json, target: Target) -> Json:
     given = target.defaults | values
     if (
         target.place.is_remote
+        or target.place.backend == "ray"
         or given.get("image")
         or os.path.dirname(found) == folder
         or "PATH" in given.get("env", {})

@@ -12,6 +12,7 @@ from typing import Any
 from phalanx import backends
 from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError
+from phalanx.experiment import ray_data
 from phalanx.experiment.configs import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from phalanx.experiment.executors import Executor, LocalExecutor, merged
 from phalanx.experiment.experiment import Experiment
@@ -34,7 +35,8 @@ class TorchTrainer:
     train_loop_config: Mapping[str, Any] | None = field(default=None, kw_only=True)
     scaling_config: ScalingConfig | None = field(default=None, kw_only=True)
     run_config: RunConfig | None = field(default=None, kw_only=True)
-    datasets: Mapping[str, str | os.PathLike[str]] | None = field(default=None, kw_only=True)
+    datasets: Mapping[str, Any] | None = field(default=None, kw_only=True)
+    """Each is Parquet's location, or a Ray Dataset."""
     executor: Executor | None = field(default=None, kw_only=True)
     """Where it runs. Default: this machine."""
 
@@ -47,9 +49,15 @@ class TorchTrainer:
             _layout(self.scaling_config, executor.keys(), target) | _budgets(config.failure_config or FailureConfig()),
             _storage(config, config.name or experiment.id, target),
         )
-        executor.options = merged(executor.options, merged(ours, {"datasets": self._datasets()}))
+        files = {
+            name: os.fspath(each) for name, each in (self.datasets or {}).items() if isinstance(each, str | os.PathLike)
+        }
+        streams = {name: each for name, each in (self.datasets or {}).items() if name not in files}
+        pickled, to_reach_ray = ray_data.pack(streams, target) if streams else ({}, {})
+        executor.options = merged(executor.options, merged(ours, {"datasets": files, "env": to_reach_ray}))
         keeping = _keeping(config.checkpoint_config or CheckpointConfig())
-        task = Partial(ByName("phalanx.train.worker:run"), self.train_loop_per_worker, self._arguments(), keeping)
+        work = (self.train_loop_per_worker, self._arguments(), keeping, pickled)
+        task = Partial(ByName("phalanx.train.worker:run"), *work)
         name = experiment.add(task, executor, name)
         experiment.run(tail_logs=True)
         result = Result(experiment.task(name))
@@ -65,12 +73,6 @@ class TorchTrainer:
         if self.train_loop_config and not parameters:
             raise PhalanxError("The loop takes no argument, so train_loop_config would be lost. Give it one: config.")
         return (self.train_loop_config or {},) * len(parameters)
-
-    def _datasets(self) -> dict[str, str]:
-        for name, dataset in (datasets := self.datasets or {}).items():
-            if not isinstance(dataset, str | os.PathLike):
-                raise PhalanxError(f"The dataset {name} must be Parquet, as in px.data.read_parquet(PATH_OR_URL).")
-        return {name: os.fspath(dataset) for name, dataset in datasets.items()}
 
 
 def _layout(scaling: ScalingConfig | None, asked: Json, target: Target) -> Json:
@@ -104,6 +106,10 @@ def _gpus_a_node(target: Target, given: Json) -> int:
     backend = backends.at(target.place)
     if backend.stops_with_client:
         return 0
+    if shape := target.shapes.get(given.get("shape", "")):
+        return int(shape.get("gpus_per_node", 1))
+    if target.place.backend != "slurm":  # Such a scheduler packs small nodes onto a machine itself.
+        return 1
     named = given.get("partition", "").split(",")
     pools = [pool for pool in backend.pools() if (pool.name in named if any(named) else pool.is_default)]
     return min((pool.gpus // pool.nodes for pool in pools), default=0)

@@ -29,6 +29,7 @@ class Part(Enum):
 
 _STATE = (
     *(f"launches/*/{name}" for name in ("launch.json", "handle.json", "submission.json", "cancel", "result.json")),
+    "launches/*/waiting.json",
     *(f"attempts/*/{name}" for name in ("claim.json", "events.jsonl", "outcome.json")),
 )
 

@@ -6,15 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from phalanx.record.job import CHECKPOINT_VARIABLE
-from phalanx.train.peers import join_group
+from phalanx.train.data import ray_shards
+from phalanx.train.peers import join_group, peers
 from phalanx.train.saving.reported import keep_checkpoints
 
 
-def run(loop: Callable[..., Any], arguments: tuple[Any, ...], keeping: dict[str, Any]) -> Any:
+def run(
+    loop: Callable[..., Any], arguments: tuple[Any, ...], keeping: dict[str, Any], datasets: dict[str, bytes]
+) -> Any:
     join_group()
+    if datasets:
+        ray_shards.split(datasets)
     if os.path.isabs(folder := os.environ.get(CHECKPOINT_VARIABLE, "")):
         # It often lies in the user's own folder, and must not be frozen as code with the next run.
         os.makedirs(folder, exist_ok=True)
         Path(folder, ".gitignore").write_text("*\n")
     keep_checkpoints(**keeping)
-    return loop(*arguments)
+    value = loop(*arguments)
+    if datasets:  # The streams end with rank 0.
+        peers().sum(0)
+    return value

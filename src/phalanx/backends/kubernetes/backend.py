@@ -14,12 +14,11 @@ from phalanx.backends.kubernetes import manifests, pods, verdict
 from phalanx.backends.kubernetes.helper import VolumeHost
 from phalanx.backends.kubernetes.settings import Settings
 from phalanx.errors import PhalanxError
-from phalanx.hosts import mirror
 from phalanx.hosts.host import LinkDown
 from phalanx.hosts.mirror import Part
 from phalanx.memory import remembered
 from phalanx.record.files import Json, read_json, write_json
-from phalanx.record.folder import Launch, RunFolder
+from phalanx.record.folder import Launch
 from phalanx.record.job import Job
 from phalanx.record.outcome import Kind, Outcome, State
 from phalanx.record.words import duration
@@ -92,14 +91,9 @@ class KubernetesBackend(Backend):
         pass
 
     def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
-        try:
+        with self._outcome_in_doubt(plan.launch):
             if not turn.held:
                 self._create(self._own(plan.launch))
-        except LinkDown as outage:
-            run = plan.launch.run.id
-            raise PhalanxError(
-                f"{outage} Run {run} may or may not be queued: `phalanx status {run}` will tell."
-            ) from None
 
     def release(self, launch: Launch) -> None:
         """A held launch has no Job, since Kueue would take a suspended one for its own to start."""
@@ -125,12 +119,6 @@ class KubernetesBackend(Backend):
             ]
         except LinkDown as outage:
             return [Sighting(Presence.SILENT, str(outage))] * len(launches)
-
-    def reach(self, run: RunFolder) -> RunFolder:
-        return run
-
-    def refresh(self, runs: Sequence[RunFolder], part: Part) -> None:
-        mirror.update(self.host, {run: self.folder(run.id) for run in runs}, part)
 
     def cancel(self, launch: Launch, at_once: bool) -> None:
         super().cancel(launch, at_once)

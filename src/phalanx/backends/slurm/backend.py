@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING
 from phalanx.agent.enclosure.commands import pyxis_options
 from phalanx.agent.slurm import control
 from phalanx.backends import enclosing, handle
-from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn
+from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn, has_result
 from phalanx.backends.slurm import queue, verdict
 from phalanx.backends.slurm.queue import Entry, Queue
 from phalanx.errors import PhalanxError
-from phalanx.hosts import mirror
 from phalanx.hosts.host import Answer, LinkDown
 from phalanx.hosts.mirror import Part
 from phalanx.record.files import read_json
-from phalanx.record.folder import Launch, RunFolder
+from phalanx.record.folder import Launch
 from phalanx.record.job import Job
 
 if TYPE_CHECKING:
@@ -136,24 +135,12 @@ class SlurmBackend(Backend):
             ended = {launch: each for launch, each in found.items() if all(entry.has_ended for entry in each)}
             self.refresh([self._own(each).run for each in ended if not each.result_file.exists()], Part.SCHEDULER_LOG)
             # The answer may be from before a submission that has only now come to light.
-            if any(news[launch] != _news(launch) and not _has_result(launch.run) for launch in ended):
+            if any(news[launch] != _news(launch) and not has_result(launch.run) for launch in ended):
                 return self.poll(launches)
             gone = self._settle(ended)
             return [gone.get(launch) or self._sight(launch, found[launch]) for launch in launches]
         except LinkDown as outage:
             return [Sighting(Presence.SILENT, str(outage))] * len(launches)
-
-    def reach(self, run: RunFolder) -> RunFolder:
-        original = self.folder(run.id)
-        return original if not self.host.alias and original.header_file.exists() else run
-
-    def refresh(self, runs: Sequence[RunFolder], part: Part) -> None:
-        copies = {run: self.folder(run.id) for run in runs}
-        if not self.host.alias:
-            # The original is read in place. Only how it ended is kept, against a purge of the scratch disk.
-            part = Part.STATE
-            copies = {run: real for run, real in copies.items() if run != real and _has_result(real)}
-        mirror.update(self.host, copies, part)
 
     def cancel(self, launch: Launch, at_once: bool) -> None:
         super().cancel(launch, at_once)
@@ -234,7 +221,7 @@ class SlurmBackend(Backend):
 
     def _settle(self, ended: dict[Launch, list[Entry]]) -> dict[Launch, Sighting]:
         """Record the end of launches that Slurm is done with, before it forgets them."""
-        unfinished = [launch for launch in ended if not _has_result(launch.run)]
+        unfinished = [launch for launch in ended if not has_result(launch.run)]
         # Slurm forgets an array's elements one by one, so those that are left cannot vouch for it.
         partly = {launch for launch in unfinished if any("_" in entry.id for entry in ended[launch])}
         lacking = [launch for launch in unfinished if launch in partly or not ended[launch]]
@@ -305,8 +292,3 @@ def _news(launch: Launch) -> tuple[object, ...]:
     ends = (attempt.outcome_file for attempt in attempts[-1:])
     files = (launch.submission_file, launch.handle_file, launch.cancel_file, launch.result_file, *ends)
     return len(attempts), *(file.exists() for file in files)
-
-
-def _has_result(run: RunFolder) -> bool:
-    # Listing a folder, unlike asking for a name, makes NFS look again.
-    return any(last.result_file.name in os.listdir(last.path) for last in run.launches()[-1:])

@@ -5,12 +5,13 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from phalanx.train import journal, randomness
 from phalanx.train.context import TrainError, get_device
+from phalanx.train.data import ray_shards
 from phalanx.train.data.feed import Batch, Feed
 from phalanx.train.locations import open_location
 from phalanx.train.peers import peers
@@ -28,12 +29,17 @@ class _Group(NamedTuple):
 def get_dataset_shard(dataset_name: str | None = None, state_dict: Mapping[str, Any] | None = None) -> "Shard":
     """This rank's rows of a dataset named in the job. All ranks must call this."""
     known: dict[str, str] = json.loads(os.environ.get("PHALANX_DATASETS", "{}"))
+    known |= dict.fromkeys(ray_shards.shards, "")
     name = next(iter(known)) if dataset_name is None and len(known) == 1 else dataset_name
     if name is None or name not in known:
         raise TrainError(
             f"The job has no dataset {name!r}; it has {', '.join(known) or 'none'}. "
             f"Add `--dataset {name or 'NAME'}=PATH_OR_URL`, or the key `datasets` to the job file."
         )
+    if name in ray_shards.shards:
+        if state_dict:
+            raise TrainError(f"{name} is a Ray Dataset, which cannot be resumed within an epoch. Pass no state_dict.")
+        return cast("Shard", ray_shards.shards[name])
     shard = _shard_of(known[name])
     if state_dict:
         shard.load_state_dict(state_dict)
