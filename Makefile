@@ -5,7 +5,7 @@ WORKERS ?= 3
 # Container images often set this, and then each of the tests' many commands compiles Phalanx anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-clusters lint campaign bench
+.PHONY: demo test test-slow test-clusters test-frameworks lint campaign bench
 
 demo: .venv/.has-demo
 	cd examples && phalanx run --nodes 2 --procs-per-node 2 --cpu --max-restarts 1 digits.py --kill
@@ -20,6 +20,10 @@ test-slow: .venv/.has-test
 # As root on Debian 12, with micromamba. It installs Slurm and Kubernetes, and starts them in namespaces.
 test-clusters: .venv/.has-test
 	tests/clusters/run
+
+# As test-clusters. It adds Ray, Open MPI and TensorFlow, and downloads a small BERT.
+test-frameworks: .venv/.has-test .venv/.has-frameworks
+	tests/clusters/run ray launchers:local launchers:slurm
 
 lint: .venv/.has-lint .venv/.has-test
 	.venv/bin/ruff check .

@@ -1,0 +1,108 @@
+"""What is particular to running on an existing Ray cluster."""
+
+import json
+
+import pytest
+import torch
+from clusters.ray_lab import ADDRESS, lab
+from harness import until
+
+
+def test_capacity_is_listed_and_gpus_are_those_that_ray_gave(client):
+    (pool,) = json.loads(client.phalanx("target", "ls", "lab", "--json").stdout)[0]["partitions"]
+    assert (pool["nodes"], pool["gpus"]) == (2, 2)
+    shown = client.phalanx("run", *client.on, "--dry-run", "--gpus-per-node", 2, "--", "true").stdout
+    assert r"\"CPU\": 2, \"GPU\": 2" in shown
+
+
+def test_a_request_that_cannot_fit_says_what_was_asked_and_what_there_is(client):
+    said = client.refused("run", *client.on, "--nodes", 2, "--gpus-per-node", 2, "--", "true")
+    assert "2 nodes with 2 CPU, 2 GPU" in said
+    assert all(f"1 machine with 16 CPU, {gpus} GPU" in said for gpus in (0, 2))
+
+
+def test_a_cluster_that_may_grow_is_waited_for_but_not_for_ever(client):
+    client.add_target("lab", "--autoscaling")
+    job = client.start("--resource", "TPU=4", "--join-timeout", "8s", "--", "true")
+    until(lambda: "waiting for more machines" in (job.status()["reason"] or ""), "the reason")
+    assert "no machines came within 8s: the job asks for 1 node with 1 CPU, 4 TPU" in job.wait(1)["cause"]["message"]
+
+
+@pytest.mark.alone
+def test_a_job_queues_behind_another_and_can_be_cancelled_there(client):
+    whole = ("--nodes", 2, "--cpus-per-proc", 16, client.copy("gated.py"))
+    first = client.start(*whole)
+    first.await_output("is up", 2)
+    assert len({agent["host"] for agent in first.await_event("joined")["agents"]}) == 2
+    second, third = client.start(*whole), client.start(*whole)
+    until(lambda: "other work holds" in (second.status()["reason"] or ""), "the reason")
+    assert second.status()["state"] == "queued"
+    second.cancel()
+    first.release()
+    third.await_output("is up", 2)
+    third.release()
+    assert [each.wait(code=None)["state"] for each in (first, second, third)] == ["succeeded", "cancelled", "succeeded"]
+
+
+def test_without_the_token_a_run_is_unknown_and_nothing_is_submitted(client):
+    job = client.start(client.copy("gated.py"))
+    job.await_output("is up")
+    client.env["RAY_AUTH_TOKEN"] = "dummy"
+    assert "Set RAY_AUTH_TOKEN" in client.refused("run", *client.on, "--", "true")
+    assert job.status()["state"] == "unknown"
+    del client.env["RAY_AUTH_TOKEN"]
+    job.release()
+    job.wait()
+
+
+def test_a_job_stopped_in_ray_leaves_nothing_and_is_no_success(client):
+    job = client.start("--nodes", 2, client.copy("gated.py"))
+    job.await_output("is up", 2)
+    client.env["RAY_AUTH_MODE"] = "token"
+    stop = f"JobSubmissionClient({ADDRESS!r}).stop_job('phalanx-{job.id}-1')"
+    client.python(f"from ray.job_submission import JobSubmissionClient; {stop}")
+    assert job.wait(code=130)["state"] == "cancelled"
+
+
+@pytest.mark.alone
+def test_a_dead_machines_node_moves_to_another_and_training_ends_as_if_it_had_not_died(client):
+    script = client.copy("resumable.py")
+    clean = client.run("--nodes", 2, script)
+    job = client.start("--nodes", 2, "--heartbeat-timeout", "5s", script, "--pause-at", 12)
+    job.await_output("dawdling", 2)
+    lab("kill-node")
+    try:
+        job.await_output("resuming at step", attempt=2)
+        assert job.wait()["history"][0]["cause"]["kind"] == "node_lost"
+    finally:
+        lab("revive-node")
+    torch.testing.assert_close(*(torch.load(each.work_dir / "weights.pt") for each in (job, clean)), rtol=0, atol=0)
+
+
+DATA = """
+    import pyarrow, pyarrow.parquet, ray, torch
+    from phalanx import train
+
+    def loop():
+        for epoch in range(2):
+            seen = torch.cat([batch["x"] for batch in train.get_dataset_shard("rows").iter_torch_batches(batch_size=8)])
+            everyone = [None, None]
+            torch.distributed.all_gather_object(everyone, seen.tolist())
+        return everyone
+
+    pyarrow.parquet.write_table(pyarrow.table(dict(x=range(100))), {file!r})
+    ray.init({options})
+    rows = ray.data.read_parquet({file!r}).map(lambda row: dict(x=row["x"] * 2))
+    scaling = px.ScalingConfig(num_workers=2, placement_strategy="SPREAD")
+    trainer = px.TorchTrainer(loop, datasets=dict(rows=rows), scaling_config=scaling, executor={executor})
+    first, second = trainer.fit().return_value
+    assert (len(first), sorted(first + second)) == (50, list(range(0, 200, 2)))
+"""
+
+
+@pytest.mark.parametrize("where", ["cluster", "local"])
+def test_each_rank_streams_its_split_of_a_ray_dataset(client, where):
+    executor = f"px.RayExecutor(address={ADDRESS!r}, run_root={str(client.run_root)!r})"
+    options = "'local', num_cpus=2, include_dashboard=False, object_store_memory=10**8"
+    file = str(client.folder / "rows.parquet")
+    client.driver(DATA.format(file=file, options=options, executor=executor if where == "cluster" else None))
