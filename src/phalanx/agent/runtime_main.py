@@ -36,9 +36,10 @@ elif role == "knock":
     from phalanx.agent.ray import door
 
     node, command = int(arguments[0]), arguments[1:]
-    if (code := door.knock(Launch.at(launch_dir), node, command)) is None:
-        print(f"phalanx: node {node} does not answer, so this is on {os.uname().nodename}", file=sys.stderr)
-    sys.exit(shell.main(launch_dir, node, command, is_enclosed=False) if code is None else code)
+    if not Launch.at(launch_dir).result():
+        sys.exit(door.knock(Launch.at(launch_dir), node, command))
+    print(f"phalanx: the run has ended, so this is on {os.uname().nodename}", file=sys.stderr)
+    sys.exit(shell.main(launch_dir, node, command, is_enclosed=False))
 elif role == "ray-steward":
     from phalanx.agent.ray import steward
 

@@ -84,21 +84,22 @@ async def _run(launch: Launch, node: int, wire: Wire, asked: Json) -> None:
         os.close(descriptor)
 
 
-def knock(launch: Launch, node: int, command: list[str]) -> int | None:
-    """The command's exit code; None if nobody keeps that node's door."""
+def knock(launch: Launch, node: int, command: list[str]) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     return asyncio.run(_knock(launch, node, command))
 
 
-async def _knock(launch: Launch, node: int, command: list[str]) -> int | None:
-    door = read_json(launch.door_file(node)) if launch.result() is None else None
+async def _knock(launch: Launch, node: int, command: list[str]) -> int:
+    door = read_json(launch.door_file(node))
     for address in door["addresses"] if door else []:
         assert door
         with contextlib.suppress(OSError, WireError, asyncio.TimeoutError):
             wire = Wire(*await asyncio.wait_for(asyncio.open_connection(address, door["port"]), HANDSHAKE_TIMEOUT))
             await wire.authenticate(_token(launch), as_leader=False)
             return await _attach(wire, command)
-    return None
+    why = f"{socket.gethostname()} has no route to it, or it is being replaced" if door else "it has not started"
+    print(f"phalanx: could not reach node {node}: {why}", file=sys.stderr)
+    return _LINK_LOST
 
 
 async def _attach(wire: Wire, command: list[str]) -> int:

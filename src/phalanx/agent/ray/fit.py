@@ -19,6 +19,28 @@ def misfit(bundle: Amounts, count: int, machines: Sequence[Amounts], unit: str =
     return f"the job asks for {counted(count, unit)} with {_spell(bundle)}, and the cluster has {present or 'none'}"
 
 
+def group_misfit(bundles: Sequence[Amounts], strategy: str, machines: Sequence[Amounts]) -> str | None:
+    """Of a placement group. It never refuses one that fits, but passes some whose unlike bundles cannot be packed."""
+    bundles = [{name: amount for name, amount in each.items() if amount} for each in bundles]
+    total = _summed(bundles)
+    alike = Counter(tuple(sorted(each.items())) for each in bundles if each)
+    problems = [misfit(dict(bundle), count, machines, "worker") for bundle, count in alike.items()]
+    if strategy == "STRICT_PACK":
+        problems.append(misfit(total, 1, machines, "machine"))
+    elif strategy == "STRICT_SPREAD" and len(bundles) > len(machines):
+        problems.append(f"the job asks for {len(bundles)} separate machines, and the cluster has {len(machines)}")
+    if misfit(total, 1, [there := _summed(machines)]):
+        held = _spell({name: there.get(name, 0) for name in total})
+        problems.append(f"the job asks for {_spell(total)} in all, and the cluster has {held}")
+    return next(filter(None, problems), None)
+
+
+def _summed(parts: Sequence[Amounts]) -> Amounts:
+    return {
+        name: sum(each.get(name, 0) for each in parts) for name in sorted({name for each in parts for name in each})
+    }
+
+
 def _spell(amounts: Amounts) -> str:
     parts = (
         f"{size(int(amount))} of memory" if name == "memory" else f"{amount:g} {name}"

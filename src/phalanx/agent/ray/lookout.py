@@ -1,7 +1,6 @@
 """Under `--launcher ray` the cluster cannot grow, yet Ray waits for ever for a placement group that is too large."""
 
 import time
-from collections import Counter
 
 from phalanx.agent.ray import fit
 
@@ -22,8 +21,7 @@ def main() -> int:
             name: problem
             for name, group in groups
             if group["state"] == "PENDING"
-            for bundle, count in Counter(tuple(sorted(each.items())) for each in group["bundles"].values()).items()
-            if (problem := fit.misfit({key: amount for key, amount in bundle if amount}, count, machines, "worker"))
+            and (problem := fit.group_misfit(list(group["bundles"].values()), group["strategy"], machines))
         }
         # A program may ask only to find out, and then withdraw.
         for name in problems.keys() & before.keys():

@@ -23,6 +23,7 @@ except ImportError:
     raise LinkDown("Kubernetes needs its client: pip install 'phalanx[kubernetes]'.") from None
 
 _TIMEOUTS = (5, 60)
+_HANDSHAKE_TIMEOUT = 30
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _BAD_CONFIG = (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, KeyError, AttributeError)
 
@@ -119,8 +120,11 @@ class Api:
         query = [("container", MAIN), *(("command", word) for word in command)]
         query += [(name, "true") for name in ("stdin", "stdout", "tty" if terminal else "stderr")]
         url, headers = self._address(self.path("pods", f"{pod}/exec"), query)
+        websocket.setdefaulttimeout(_HANDSHAKE_TIMEOUT)  # The client takes none of its own.
         try:
-            return Session(ws_client.create_websocket(self._configuration, ws_client.get_websocket_url(url), headers))
+            socket = ws_client.create_websocket(self._configuration, ws_client.get_websocket_url(url), headers)
+            socket.settimeout(None)
+            return Session(socket)
         except websocket.WebSocketBadStatusException as error:
             self._read(error.status_code, error.resp_body or b"")
             raise self._outage(error) from None

@@ -64,7 +64,8 @@ class KubernetesBackend(Backend):
         warnings = spec.without_use_for((*spec.SLURM_KEYS, "modules"), "Kubernetes")
         warnings += ["Kubernetes cannot ask for all of a machine's memory, so none is reserved"] * (spec.memory == "0")
         procs, gpus = spec.ranks_and_gpus(warnings)
-        threads = spec.cpus_per_proc or (_THREADS_FOR_A_GPU if gpus else 1)
+        # Ray counts on the CPUs that it is told of, so it is told only of those that were requested.
+        threads = spec.cpus_per_proc or (_THREADS_FOR_A_GPU if gpus and spec.launcher != "ray" else 1)
         job = replace(job, procs_per_node=procs, gpus_per_node=gpus, cpus_per_proc=threads, modules=[])
         objects = manifests.for_launch(spec, job, launch, self._settings, self._python)
         try:
@@ -234,7 +235,7 @@ class KubernetesBackend(Backend):
         timeout = launch.job().join_timeout
         if trouble.is_final and not launch.attempts():
             return verdict.failure(f"could not start {trouble.text}")
-        if trouble.since and self.host.api.now() - trouble.since > timeout:
+        if trouble.has_outlasted(timeout, self.host.api.now()):
             return verdict.failure(f"for {duration(timeout)}, could not start {trouble.text}")
         return None
 

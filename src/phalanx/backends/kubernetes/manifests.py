@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from phalanx.agent import EXIT_FOR_GOOD, EXIT_REPLACE_ME
 from phalanx.backends.kubernetes.pods import EXIT_NOT_STARTED
 from phalanx.backends.kubernetes.settings import MAIN, Settings
+from phalanx.errors import PhalanxError
 from phalanx.job import patches
 from phalanx.job.sbatch.options import megabytes
 from phalanx.record.files import Json
@@ -33,6 +34,7 @@ GROUP_LABELS = (
 SECRETS_FOLDER = "/var/run/phalanx-secrets"
 LOGIN = ".dockerconfigjson"
 _OURS = {"app.kubernetes.io/managed-by": "phalanx"}
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _DAY = 86400
 _TIME_TO_LEAVE = 15
 _SPARE_STARTS = 4
@@ -65,7 +67,10 @@ def for_launch(spec: "JobSpec", job: Job, launch: Launch, settings: Settings, py
         "imagePullSecrets": [{"name": each} for each in ([name] if LOGIN in own else logins)] or None,
         "containers": [{"name": MAIN, "resources": _resources(spec, job)}],
     }
-    if not job.gpus_per_node:  # CUDA images otherwise see every GPU of the machine.
+    asks_for_gpus = job.gpus_per_node or re.search(
+        r'"nvidia\.com/(gpu|mig)[^"]*": "?\d', json.dumps([spec.resources, spec.pod_patch])
+    )
+    if not asks_for_gpus:  # CUDA images otherwise see every GPU of the machine.
         pod = patches.apply(pod, _main(env=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]))
     parts = [pod, _placement(spec, job), _shared_memory(job), _secrets(job, name, own), *_mounts(job, settings)]
     changes = [{"metadata": {"labels": labels}}, *({"spec": part} for part in parts), *spec.pod_patch]
@@ -84,7 +89,7 @@ def for_launch(spec: "JobSpec", job: Job, launch: Launch, settings: Settings, py
         "maxFailedIndexes": 0,
         "podFailurePolicy": {"rules": rules},
         "ttlSecondsAfterFinished": _DAY,
-        "template": functools.reduce(patches.apply, changes, template),
+        "template": _within_group(functools.reduce(patches.apply, changes, template), spec.node_group),
     }
     queued = metadata | {"labels": labels | ({QUEUE: spec.queue} if spec.queue else {})}
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_NAME: name}}
@@ -150,14 +155,35 @@ def _resources(spec: "JobSpec", job: Job) -> Json:
 
 def _placement(spec: "JobSpec", job: Job) -> Json:
     selector = ({GPU_TYPE: spec.gpu_type} if spec.gpu_type and job.gpus_per_node else {}) | spec.node_selector
-    taints, affinity = [*spec.tolerations, *[GPU] * bool(job.gpus_per_node)], None
-    if spec.node_group:
-        label, _, group = spec.node_group.rpartition("=")
-        labels = [label] if label else GROUP_LABELS
-        terms = [{"matchExpressions": [{"key": each, "operator": "In", "values": [group]}]} for each in labels]
-        affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
-        taints += [f"{each}={group}" for each in labels]
-    return {"nodeSelector": selector or None, "affinity": affinity, "tolerations": [*map(_toleration, taints)] or None}
+    taints = [*spec.tolerations, *[GPU] * bool(job.gpus_per_node), *map("=".join, _group_labels(spec.node_group))]
+    return {"nodeSelector": selector or None, "tolerations": [*map(_toleration, taints)] or None}
+
+
+def _group_labels(node_group: str | None) -> list[tuple[str, str]]:
+    label, _, group = (node_group or "").rpartition("=")
+    return [(each, group) for each in ([label] if label else GROUP_LABELS) if node_group]
+
+
+def _within_group(template: Json, node_group: str | None) -> Json:
+    """Any one term lets a pod in, so the group must be part of each that a patch has brought."""
+    if not node_group:
+        return template
+    try:
+        required = template["spec"].setdefault("affinity", {}).setdefault("nodeAffinity", {}).setdefault(_REQUIRED, {})
+        required["nodeSelectorTerms"] = [
+            term
+            | {
+                "matchExpressions": [
+                    *term.get("matchExpressions", []),
+                    {"key": key, "operator": "In", "values": [group]},
+                ]
+            }
+            for term in required.get("nodeSelectorTerms") or [{}]
+            for key, group in _group_labels(node_group)
+        ]
+    except (AttributeError, TypeError):
+        raise PhalanxError("The affinity in --pod-patch is not shaped as a pod's is. Check its indents.") from None
+    return template
 
 
 def _toleration(taint: str) -> Json:

@@ -1,5 +1,6 @@
 """What a pod's status and its events mean."""
 
+import itertools
 import re
 from collections.abc import Callable
 from datetime import datetime
@@ -11,6 +12,7 @@ from phalanx.record.files import Json
 EXIT_NOT_STARTED = (2, 126, 127, 128)
 """Python's code for a program that it cannot open, a shell's for a bad command, and the runtime's."""
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
+_FAILURES = ("Failed", "BackOff", "InspectFailed", "ErrImageNeverPull")
 _HOPELESS = re.compile(
     r"InvalidImageName|ErrImageNeverPull|runAsNonRoot|not found|manifest unknown|pull access denied|no basic auth"
     r"|[Uu]nauthorized|no match for platform|non-existent secret key"
@@ -26,6 +28,13 @@ class Trouble(NamedTuple):
     """For a fault: when it began. None for what only takes time, such as a pull."""
     is_final: bool = False
     """Trying again will not help."""
+    last_seen: float | None = None
+    """For a fault that is known only from an event, and so may have passed."""
+
+    def has_outlasted(self, timeout: float, now: float) -> bool:
+        if self.since is None:
+            return False
+        return now - self.since > timeout and (self.last_seen or now) - self.since > timeout / 2
 
 
 def moment(stamp: str) -> float:
@@ -95,18 +104,19 @@ def trouble(pod: Json, warnings: Warnings) -> Trouble:
         no_claim = re.search(r"persistentvolumeclaim .* not found", text)
         since = moment(pod["metadata"]["creationTimestamp"]) if no_claim else None
         return Trouble(text or "it waits for the scheduler", not no_claim, since, bool(no_claim))
-    since = moment(scheduled["lastTransitionTime"])
-    events = {event["reason"]: event.get("message", "") for event in warnings(pod)}
+    events = [each for each in warnings(pod) if each["reason"] != "FailedScheduling" and each.get("firstTimestamp")]
     if fault := stuck_on(pod):
         text = f"{fault['reason']}: {fault.get('message', '')}"
-        if lacking := re.search(r"\((.*?)\)", events.get("FailedToRetrieveImagePullSecret", "")):
+        said = {event["reason"]: event.get("message", "") for event in events}
+        if lacking := re.search(r"\((.*?)\)", said.get("FailedToRetrieveImagePullSecret", "")):
             text = f"the namespace has no pull secret {lacking[1]}; {text}"
+        # From the first failure, since a large image may have been pulling long before it.
+        since = min((moment(each["firstTimestamp"]) for each in events if each["reason"] in _FAILURES), default=None)
         return Trouble(text, since=since, is_final=bool(_HOPELESS.search(text)))
     # A sandbox is made only after all volumes are mounted, so earlier warnings are stale by then.
-    if events and _condition(pod, "PodReadyToStartContainers").get("status") != "True":
-        reason, message = list(events.items())[-1]
-        if reason.startswith("Failed") and reason != "FailedScheduling":
-            return Trouble(f"{reason}: {message}", since=since)
+    has_sandbox = _condition(pod, "PodReadyToStartContainers").get("status") == "True"
+    if events and not has_sandbox and (reason := events[-1]["reason"]).startswith("Failed"):
+        return _from_events(f"{reason}: {events[-1].get('message', '')}", [e for e in events if e["reason"] == reason])
     return Trouble(f"{pod['spec'].get('nodeName')} is pulling its image, or starting it")
 
 
@@ -119,7 +129,13 @@ def refusal(events: list[Json], after: float = 0) -> Trouble | None:
     if "exceeded quota" in text:
         return Trouble(text, is_queueing=True)
     is_final = bool(re.search("is forbidden|is invalid|denied the request", failures[-1]["message"]))
-    return Trouble(text, since=moment(failures[0]["firstTimestamp"]), is_final=is_final)
+    faults = itertools.takewhile(lambda each: "exceeded quota" not in each["message"], reversed(failures))
+    return _from_events(text, list(faults), after)._replace(is_final=is_final)
+
+
+def _from_events(text: str, events: list[Json], after: float = 0) -> Trouble:
+    since = max(after, min(moment(each["firstTimestamp"]) for each in events))
+    return Trouble(text, since=since, last_seen=max(moment(each["lastTimestamp"]) for each in events))
 
 
 def _condition(pod: Json, kind: str) -> Json:

@@ -33,7 +33,7 @@ def holdup(job: Json, found: list[Json], warnings: pods.Warnings) -> Trouble | N
     if unplaced:
         troubles.append((unplaced, pods.trouble(newest[unplaced[0]], warnings)))
     if missing := [node for node in idle if node not in pending]:
-        troubles.append((missing, _why_missing(job, newest.get(missing[0]), warnings)))
+        troubles.append((missing, _why_missing(job, newest.get(missing[0]), found, warnings)))
     if not troubles:
         return None
     nodes, worst = max(troubles, key=lambda each: (each[1].is_final, bool(each[1].since), each[1].is_queueing))
@@ -45,6 +45,9 @@ def out_of_memory(job: Job, found: list[Json]) -> Outcome | None:
     killed = sorted(filter(pods.was_out_of_memory, found), key=lambda pod: pod["metadata"]["creationTimestamp"])
     nodes = [pods.index(pod) for pod in killed]
     if not killed or max(map(nodes.count, nodes)) <= job.max_restarts:
+        return None
+    # It was replaced while no client looked. What has been trained since is worth more than the budget.
+    if set(nodes) <= {pods.index(pod) for pod in found if pods.is_at_work(pod)}:
         return None
     host = killed[-1]["spec"].get("hostname")
     message = f"node {nodes[-1]} ({host}) ran out of memory: its pod was OOMKilled. What is in /dev/shm counts too"
@@ -68,9 +71,10 @@ def _is_busy(pod: Json | None) -> bool:
     return pod is not None and (pods.is_at_work(pod) or pods.ending(pod).get("exitCode") == 0)
 
 
-def _why_missing(job: Json, last: Json | None, warnings: pods.Warnings) -> Trouble:
+def _why_missing(job: Json, last: Json | None, found: list[Json], warnings: pods.Warnings) -> Trouble:
     end = pods.ending(last) if last else {}
-    if refused := pods.refusal(warnings(job), pods.moment(end["finishedAt"]) if end.get("finishedAt") else 0):
+    stamps = filter(None, [end.get("finishedAt"), *(pod["metadata"]["creationTimestamp"] for pod in found)])
+    if refused := pods.refusal(warnings(job), max(map(pods.moment, stamps), default=0)):
         return refused
     if last is None or end.get("exitCode") == EXIT_REPLACE_ME:
         return Trouble("waiting for Kubernetes to create a pod", is_queueing=True)

@@ -150,7 +150,8 @@ class RayBackend(Backend):
             cause = Cause(Kind.SCHEDULER, f"Ray ended its job as {job['status']}, before the run had", detail=said)
             self._conclude(launch, Outcome(State.FAILED, time.time(), cause))
         elif was_submitted:
-            return Sighting(Presence.GONE, "Ray does not know its job, as after the cluster was restarted")
+            cause = Cause(Kind.SCHEDULER, "Ray no longer knows its job, as after the cluster was restarted")
+            self._conclude(launch, Outcome(State.FAILED, time.time(), cause))
         elif held:
             return Sighting(Presence.WAITING, held)
         return Sighting(Presence.GONE, "its submission was cut short")

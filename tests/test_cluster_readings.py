@@ -1,0 +1,94 @@
+"""What is made of a cluster's answers, for histories that take too long to bring about on a real one."""
+
+from datetime import datetime, timezone
+from pathlib import Path
+
+import pytest
+
+from phalanx.agent.ray import fit
+from phalanx.backends.kubernetes import manifests, pods, verdict
+from phalanx.backends.kubernetes.settings import Settings
+from phalanx.job.spec import JobSpec
+from phalanx.record.folder import RunFolder
+from phalanx.record.job import Job
+
+MINUTE = 60
+QUOTA = 'Error creating: pods "p" is forbidden: exceeded quota: q'
+BLIP = "Error creating: Operation cannot be fulfilled on resourcequotas"
+
+
+def at(minute):
+    return datetime.fromtimestamp(minute * MINUTE, timezone.utc).isoformat()
+
+
+def event(reason, first, last, message=""):
+    return {"reason": reason, "firstTimestamp": at(first), "lastTimestamp": at(last), "message": message}
+
+
+def pod(state, created=1, phase="Pending"):
+    return {
+        "metadata": {"creationTimestamp": at(created), "annotations": {"batch.kubernetes.io/job-completion-index": 0}},
+        "spec": {},
+        "status": {
+            "phase": phase,
+            "conditions": [{"type": "PodScheduled", "status": "True", "lastTransitionTime": at(created)}],
+            "containerStatuses": [{"name": "main", "state": state}],
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    ("waiting", "events", "is_given_up"),
+    [
+        (None, [event("FailedCreate", 1, 1, BLIP)], False),
+        (None, [event("FailedCreate", 1, 19, QUOTA), event("FailedCreate", 20, 20, BLIP)], False),
+        (None, [event("FailedCreate", 1, 19, BLIP)], True),
+        ("ErrImagePull", [event("Failed", 20, 20)], False),
+        ("ErrImagePull", [event("Failed", 2, 18)], True),
+        ("ContainerCreating", [event("FailedMount", 1, 1)], False),
+        ("ContainerCreating", [event("FailedMount", 1, 19)], True),
+    ],
+)
+def test_only_a_fault_that_lasts_fails_a_run(waiting, events, is_given_up):
+    found = [pod({"waiting": {"reason": waiting}})] if waiting else []
+    trouble = verdict.holdup({"spec": {"completions": 1}}, found, lambda _: events)
+    assert trouble.has_outlasted(5 * MINUTE, now=pods.moment(at(21))) == is_given_up
+
+
+def test_a_pod_that_ran_out_of_memory_long_ago_does_not_fail_its_working_replacement():
+    killed = pod({"terminated": {"reason": "OOMKilled", "exitCode": 137}}, phase="Failed")
+    assert verdict.out_of_memory(Job([]), [killed]).cause.kind == "out_of_memory"
+    assert verdict.out_of_memory(Job([]), [killed, pod({"running": {}}, created=2, phase="Running")]) is None
+
+
+def pod_for(**keys):
+    settings = Settings("v", "/v", "n", "", "", "", "[]")
+    launch = RunFolder(Path("/v/r")).launch(1)
+    (job, _) = manifests.for_launch(JobSpec(command="true", **keys), Job([]), launch, settings, "python")
+    return job["spec"]["template"]["spec"]
+
+
+def test_a_patchs_affinity_narrows_the_node_group():
+    key, zone = "requiredDuringSchedulingIgnoredDuringExecution", {"key": "zone", "operator": "Exists"}
+    patch = {"spec": {"affinity": {"nodeAffinity": {key: {"nodeSelectorTerms": [{"matchExpressions": [zone]}]}}}}}
+    (term,) = pod_for(node_group="pool=h100", pod_patch=patch)["affinity"]["nodeAffinity"][key]["nodeSelectorTerms"]
+    assert term["matchExpressions"] == [zone, {"key": "pool", "operator": "In", "values": ["h100"]}]
+
+
+def test_gpus_are_hidden_only_from_a_pod_that_asks_for_none():
+    assert pod_for()["containers"][0]["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    assert "env" not in pod_for(resources={"nvidia.com/mig-1g.10gb": 1})["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("cpus", "strategy", "words"),
+    [
+        ([1, 4, 4], "PACK", "asks for 9 CPU in all, and the cluster has 8 CPU"),
+        ([1, 1, 1], "STRICT_SPREAD", "asks for 3 separate machines, and the cluster has 2"),
+        ([3, 3], "STRICT_PACK", "asks for 1 machine with 6 CPU, and the cluster has 2 machines with 4 CPU"),
+        ([1, 3, 4], "SPREAD", None),
+    ],
+)
+def test_a_placement_group_that_cannot_fit_is_known(cpus, strategy, words):
+    problem = fit.group_misfit([{"CPU": each, "GPU": 0} for each in cpus], strategy, [{"CPU": 4}] * 2)
+    assert problem == (words and f"the job {words}")
