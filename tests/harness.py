@@ -107,6 +107,16 @@ class User:
         assert done.returncode == 0, f"{done.stdout[-4000:]}\n{done.stderr}"
         return done.stdout
 
+    def git(self, *words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        return subprocess.check_output(["git", *identity, *words], cwd=self.project, text=True).strip()
+
+    def commit(self, message):
+        """Returns the repository's URL."""
+        for words in (["-c", "init.defaultBranch=main", "init", "-q"], ["add", "."], ["commit", "-qm", message]):
+            self.git(*words)
+        return self.project.as_uri()
+
     def set_secret(self, name, value):
         self.phalanx("secret", "set", name, stdin=None, input=value)
 

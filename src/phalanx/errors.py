@@ -1,5 +1,12 @@
+import contextlib
+from collections.abc import Iterator
+
+
 class PhalanxError(Exception):
     """A fault that the user can mend. The message says what failed, where, and what to do."""
+
+    key: str | None = None
+    """The key of the job spec that is at fault, for a form to point at."""
 
 
 class RunFailed(PhalanxError):
@@ -7,3 +14,13 @@ class RunFailed(PhalanxError):
 
     result: object = None
     """From `TorchTrainer.fit`: the `Result`, with the metrics and checkpoints up to the failure."""
+
+
+@contextlib.contextmanager
+def about(key: str) -> Iterator[None]:
+    """A fault in here is one of that key of the job spec."""
+    try:
+        yield
+    except PhalanxError as error:
+        error.key = error.key or key
+        raise

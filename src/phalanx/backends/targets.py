@@ -2,10 +2,11 @@
 
 import difflib
 import re
-from dataclasses import dataclass, field
+import shutil
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from phalanx.backends import KINDS
+from phalanx.backends import KINDS, at
 from phalanx.backends.base import Place
 from phalanx.errors import PhalanxError
 from phalanx.home import home
@@ -41,6 +42,10 @@ def saved_names() -> list[str]:
     return sorted(path.stem for path in (home() / "targets").glob("[!.]*.json"))
 
 
+def usable_names() -> list[str]:
+    return list(dict.fromkeys(["local", *["slurm"] * bool(shutil.which("sbatch")), *saved_names()]))
+
+
 def find(name: str) -> Target:
     """Each backend's name is a target with no defaults, until one is saved under it."""
     if name in (saved := saved_names()):
@@ -57,6 +62,15 @@ def find(name: str) -> Target:
     close = difflib.get_close_matches(name, known, n=1)
     advice = f"Did you mean {close[0]}?" if close else f"There are {', '.join(known)}; `phalanx target add` saves more."
     raise PhalanxError(f"There is no target named {name}. {advice}")
+
+
+def describe(target: Target) -> Json:
+    """With its capacity, or why that could not be had."""
+    try:
+        found: Json = {"partitions": [asdict(pool) for pool in at(target.place).pools()], "problem": None}
+    except PhalanxError as error:
+        found = {"partitions": [], "problem": str(error)}
+    return target.to_json() | found
 
 
 def require_name(name: str) -> None:

@@ -4,6 +4,8 @@ from typing import Annotated
 import typer
 
 from phalanx.console import terminal
+from phalanx.record.files import Json
+from phalanx.record.outcome import State
 from phalanx.record.words import duration
 
 _SHOWN = 20
@@ -16,32 +18,34 @@ def ls(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for all runs.")] = False,
 ) -> None:
     """List runs, newest first."""
-    from phalanx.runs.find import all_runs
+    from phalanx.runs import index
     from phalanx.runs.run import statuses
 
-    runs, problems = all_runs()
-    for problem in problems:
+    listing = index.read()
+    for problem in listing.problems:
         terminal.warning(problem)
+    unfinished = {status.id: status.to_json() for status in statuses(listing.unfinished)}
+    runs = index.newest_first([*listing.ended, *unfinished.values()])
     if as_json:
-        return terminal.print_json([status.to_json() for status in statuses(runs)])
+        return terminal.print_json(runs)
     if not runs:
         return terminal.notice("no runs yet; start one with `phalanx run train.py`")
-    shown = [run for index, run in enumerate(runs) if show_all or index < _SHOWN or not run.launch.result_file.exists()]
-    now = time.time()
-    rows = [
-        (
-            status.id,
-            status.name if len(status.name) <= 32 else status.name[:31] + "…",
-            terminal.paint(status.state, terminal.STATE_COLOURS[status.state]),
-            status.target,
-            f"{status.nodes}x{status.procs_per_node}",
-            duration(round(now - status.created)).split()[0] + " ago",
-            duration((status.ended or now) - status.created) if status.ended or status.state.live else "",
-            status.cause.message if status.cause else status.reason or "",
-        )
-        for status in statuses(shown)
-    ]
-    terminal.print_table(("ID", "NAME", "STATE", "ON", "SIZE", "CREATED", "TIME", "NOTE"), rows)
+    shown = [run for place, run in enumerate(runs) if show_all or place < _SHOWN or run["id"] in unfinished]
+    terminal.print_table(("ID", "NAME", "STATE", "ON", "SIZE", "CREATED", "TIME", "NOTE"), list(map(_row, shown)))
     if len(shown) < len(runs):
         terminal.notice(f"{len(runs) - len(shown):,} older runs are not shown; add --all")
     return None
+
+
+def _row(run: Json) -> tuple[str, ...]:
+    now, state = time.time(), State(run["state"])
+    return (
+        run["id"],
+        run["name"] if len(run["name"]) <= 32 else run["name"][:31] + "…",
+        terminal.paint(state, terminal.STATE_COLOURS[state]),
+        run["target"],
+        f"{run['nodes']}x{run['procs_per_node']}",
+        duration(round(now - run["created"])).split()[0] + " ago",
+        duration((run["ended"] or now) - run["created"]) if run["ended"] or state.live else "",
+        run["cause"]["message"] if run["cause"] else run["reason"] or "",
+    )

@@ -1,4 +1,3 @@
-import csv
 import json
 import math
 import shutil
@@ -19,8 +18,6 @@ from phalanx.record.words import counted, numbered
 if TYPE_CHECKING:
     from phalanx.record.folder import RunFolder
 
-_FIELDS = ("time", "attempt", "rank", "number", "step", "redone", "checkpoint")
-
 
 def metrics(
     run: options.RunName = "last",
@@ -34,7 +31,7 @@ def metrics(
     from phalanx.hosts.mirror import Part
     from phalanx.record.folder import RunFolder
     from phalanx.runs.find import find
-    from phalanx.runs.metrics import reporting_ranks
+    from phalanx.runs.metrics import csv_lines, reporting_ranks
 
     if as_csv and as_json:
         raise PhalanxError("Give --csv or --json, not both.")
@@ -50,7 +47,7 @@ def metrics(
     if as_json:
         _print_json(record, rank)
     elif as_csv:
-        _print_csv(record, rank)
+        sys.stdout.writelines(csv_lines(record, rank))
     elif not ranks:
         terminal.notice(f"run {record.id} has reported nothing; a script does so with phalanx.train.report")
     else:
@@ -114,21 +111,3 @@ def _print_json(record: "RunFolder", rank: int | None) -> None:
         strict = json.loads(json.dumps(report._asdict()), parse_constant=str)
         print("," if place else "", json.dumps(strict), sep="\n", end="")
     print("\n]")
-
-
-def _print_csv(record: "RunFolder", rank: int | None) -> None:
-    from phalanx.runs.metrics import read
-
-    names = list(dict.fromkeys(name for report in read(record, rank) for name in report.metrics))
-    taken = {*_FIELDS}
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*_FIELDS, *(_cell(f"metrics.{name}" if name in taken else name) for name in names)])
-    for report in read(record, rank):
-        writer.writerow(map(_cell, [*report[:-1], *map(report.metrics.get, names)]))
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, list):
-        return json.dumps(value)
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -11,20 +11,6 @@ if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
 
 
-_ADD_UP = {
-    "env",
-    "links",
-    "datasets",
-    "sbatch",
-    "secrets",
-    "mounts",
-    "node_selector",
-    "tolerations",
-    "resources",
-    "pod_patch",
-}
-
-
 def _option(metavar: str | None, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
@@ -153,7 +139,8 @@ def also(more: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callable[..
 
 
 def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callable[[str], str]) -> "JobSpec":
-    """The spec that `base` gives once the flags in `params` override it. Those in `_ADD_UP` add to it."""
+    """The spec that `base` gives once the flags in `params` override it. Those in `ADD_UP` add to it."""
+    from phalanx.job.flags import ADD_UP, flag
     from phalanx.job.spec import JobSpec, build
 
     flags = {key: value for key, value in params.items() if key in JobSpec.model_fields and value not in (None, (), [])}
@@ -165,10 +152,7 @@ def spec_from(params: Mapping[str, Any], base: Mapping[str, Any], origin: Callab
         if one in flags and other not in flags:
             values.pop(other, None)
 
-    def flag(key: str) -> str:
-        return f"--{(key.removesuffix('s') if key in _ADD_UP else key).replace('_', '-')}"
-
-    for key in base.keys() & flags.keys() & _ADD_UP:
+    for key in base.keys() & flags.keys() & ADD_UP:
         inherited = getattr(build({key: base[key], "command": "true"}, origin), key)
         added = getattr(build({key: flags[key], "command": "true"}, flag), key)
         values[key] = inherited + added if isinstance(inherited, list) else inherited | added

@@ -37,6 +37,10 @@ def run(
     module: Annotated[bool, typer.Option("--module", "-m", help="Run a module, as `python -m` does.")] = False,
     on: Annotated[str | None, typer.Option(metavar="TARGET", help="Where to run. Default: local.")] = None,
     name: Annotated[str | None, typer.Option(help="A name for the run. Default: the script's.")] = None,
+    code: Annotated[
+        str | None,
+        typer.Option(metavar="SOURCE", help="In place of this folder: GIT_URL[#REF], storage:/FOLDER, run:ID or none."),
+    ] = None,
     detach: options.Detach = False,
     dry_run: options.DryRun = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON; logs go to stderr.")] = False,
@@ -68,6 +72,9 @@ def run(
     modules: options.Modules = None,
     environment: options.Environment = None,
     requirements: options.Requirements = None,
+    slurm_variables: Annotated[
+        bool | None, typer.Option("--slurm-variables", help="Give ranks the SLURM_ variables of srun's tasks.")
+    ] = None,
     sweep: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=A,B", help="One run for each value, as {NAME} or else --NAME=A. Repeatable."),

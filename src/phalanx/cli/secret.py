@@ -28,9 +28,8 @@ def set_secret(ctx: typer.Context, name: _Name) -> None:
         value = typed if typed is not None else sys.stdin.buffer.read(secrets.LARGEST + 8).decode("utf-8-sig")
     except UnicodeError:
         raise PhalanxError(f"Nothing was saved as {name}: it is not UTF-8 text. Encode it with base64.") from None
-    # A token loses the line end that echo or an editor gave it. A key file needs its own.
-    secrets.save(name, line if "\n" not in (line := value.rstrip("\r\n")) else value)
-    if len(line.strip()) < SHORTEST_MASKED:
+    secrets.save(name, secrets.as_meant(value))
+    if len(value.strip()) < SHORTEST_MASKED:
         terminal.warning(f"a value of under {SHORTEST_MASKED} characters is not masked in logs")
     print(f"Saved {name}")
 

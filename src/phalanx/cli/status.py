@@ -13,22 +13,16 @@ def status(run: options.RunName = "last", as_json: options.AsJson = False) -> No
     """Show a run's state, where its time went, its attempts, and what its nodes used."""
     from phalanx.console.report import describe_steps, headline, shape, where_outputs
     from phalanx.hosts.mirror import Part
-    from phalanx.runs import history, training
+    from phalanx.runs import history
     from phalanx.runs.find import find
 
     found = find(run)
     now = found.status()
     found.refresh(Part.HISTORY)
-    spent = history.time_spent(found.record, now.state.live)
-    attempts, usage, warnings = (
-        history.attempts(found.record),
-        history.usage(found.record),
-        history.warnings(found.record),
-    )
-    steps, straggler = history.steps(found.record, spent), training.straggler(found.record)
+    told = history.summary(found.record, now.state.live)
     if as_json:
-        more = {"seconds": spent, "history": attempts, "usage": usage, "warnings": warnings}
-        return terminal.print_json(now.to_json() | more | {"steps": steps, "straggler": straggler})
+        return terminal.print_json(now.to_json() | told)
+    spent, attempts, usage, warnings, steps, straggler = told.values()
     job = found.launch.job()
     print(headline(now, sys.stdout))
     shares = [f"{phase} {duration(t)}" for phase, t in spent.items() if t or phase not in ("redone", "checkpoints")]

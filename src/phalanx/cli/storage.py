@@ -84,9 +84,10 @@ def rm(
 
 
 def _area(target: str) -> "contextlib.AbstractContextManager[Area]":
-    from phalanx.runs.areas import area_of
+    from phalanx.backends import targets
+    from phalanx.runs.areas import open_area
 
-    return area_of(target)
+    return open_area(targets.find(target))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,5 @@
 import contextlib
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +11,7 @@ from phalanx.record.files import Json
 from phalanx.record.words import duration
 
 if TYPE_CHECKING:
-    from phalanx.backends.targets import Target
+    pass
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Save, list and try places to run.")
 _Name = Annotated[str, typer.Argument(metavar="NAME")]
@@ -119,15 +119,12 @@ def save_shape(
 @app.command()
 def ls(target: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None, as_json: options.AsJson = False) -> None:
     """List targets with their partitions, free nodes and GPUs."""
-    import shutil
-
     from phalanx.backends import targets
 
-    built_in = ["local", "slurm"] if shutil.which("sbatch") else ["local"]
     listed = []
-    for name in [target] if target else dict.fromkeys([*built_in, *targets.saved_names()]):
+    for name in [target] if target else targets.usable_names():
         try:
-            listed.append(_describe(targets.find(name)))
+            listed.append(targets.describe(targets.find(name)))
         except PhalanxError as error:
             if target:
                 raise
@@ -194,16 +191,6 @@ def rm(target: _Name) -> None:
 
 def _keys_given(ctx: typer.Context) -> Json:
     return options.spec_from(ctx.params, {"command": "true"}, str).model_dump(exclude_unset=True, exclude={"command"})
-
-
-def _describe(target: "Target") -> Json:
-    from phalanx import backends
-
-    try:
-        found: Json = {"partitions": [asdict(pool) for pool in backends.at(target.place).pools()], "problem": None}
-    except PhalanxError as error:
-        found = {"partitions": [], "problem": str(error)}
-    return target.to_json() | found
 
 
 def _rows(target: Json) -> list[tuple[str, ...]]:

@@ -16,6 +16,8 @@ _NAMED_LEFT_OUT = 6
 def code_fields(prepared: Prepared, most: int | None = _NAMED_LEFT_OUT) -> list[tuple[str, str]]:
     code = prepared.code
     fields = [("code", f"{counted(len(code.files), 'file')}, {size(code.size)}" if code else "as it was frozen")]
+    if prepared.fetched and prepared.fetched.commit:
+        fields.append(("commit", prepared.fetched.commit))
     if code and code.left_out:
         more = len(code.left_out) - (most or len(code.left_out))
         fields.append(("left out", ", ".join(code.left_out[:most]) + (f" and {more:,} more" if more > 0 else "")))
@@ -40,7 +42,13 @@ def print_plan(prepared: Prepared, as_json: bool) -> None:
                 "warnings": prepared.warnings,
             }
         )
-    job = plan.job
+    print(f"Dry run of {prepared.name} on {prepared.spec.on}, {shape(plan.job)}. Nothing was submitted.")
+    terminal.print_fields(plan_fields(prepared), sys.stdout)
+    return print(f"\n{plan.script}", end="") if plan.script else None
+
+
+def plan_fields(prepared: Prepared) -> list[tuple[str, str]]:
+    plan, job = prepared.plan, prepared.plan.job
     times = {key: value for key, value in asdict(job).items() if key.endswith(("time", "timeout", "warning", "grace"))}
     fields = [
         ("command", f"the function {job.call['name']}" if job.call else shlex.join(job.command)),
@@ -61,14 +69,10 @@ def print_plan(prepared: Prepared, as_json: bool) -> None:
             "limits",
             ", ".join(f"{key.replace('_', ' ')} {duration(t)}" for key, t in times.items() if t is not None),
         ),
-        ("from", job.source_dir or ""),
+        ("from", prepared.spec.code or job.source_dir or ""),
         *code_fields(prepared, most=None),
         ("submit", shlex.join(plan.request)),
         ("agents", "\n".join(map(shlex.join, plan.agents))),
     ]
-    print(f"Dry run of {prepared.name} on {prepared.spec.on}, {shape(job)}. Nothing was submitted.")
     kept = ("from", "code", "left out", "linked", "submit")
-    terminal.print_fields(
-        [(label, text) for label, text in fields if text and (label in kept or not job.as_is)], sys.stdout
-    )
-    return print(f"\n{plan.script}", end="") if plan.script else None
+    return [(label, text) for label, text in fields if text and (label in kept or not job.as_is)]

@@ -86,13 +86,7 @@ class LogPrinter:
 
     def _write(self, line: Line) -> None:
         if self._as_json:
-            fields = {
-                "time": line.stamp,
-                **line.source._asdict(),
-                "text": line.text,
-                "progress": line.passing,
-            }
-            self._stream.write(json.dumps(fields) + "\n")
+            self._stream.write(json.dumps(line.to_json()) + "\n")
         else:
             self._stream.write(f"{self._label(line.source)}{line.text}\n")
 

@@ -64,6 +64,12 @@ def titled(title: str) -> list[str]:
     return [name for name in ids() if (read_json(_file(name)) or {}).get("title") == title]
 
 
+def members() -> dict[str, tuple[str, str]]:
+    """For each run that belongs to one, the experiment's id and title."""
+    stored = {name: read_json(_file(name)) or {} for name in ids()}
+    return {task["run"]: (name, each["title"]) for name, each in stored.items() for task in each.get("tasks", [])}
+
+
 def find(reference: str) -> Record:
     """By id, by title (the newest), or "last"."""
     found = [reference] if reference in ids() else ids() if reference == "last" else titled(reference)

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from phalanx.errors import PhalanxError, RunFailed
 from phalanx.experiment import ranking, returns
+from phalanx.home import runs_dir
 from phalanx.hosts.files import HostFiles
 from phalanx.hosts.mirror import Part
 from phalanx.record.files import Json
 from phalanx.record.job import CHECKPOINT_VARIABLE
 from phalanx.record.outcome import State
 from phalanx.runs import areas
-from phalanx.runs.find import all_runs, find
+from phalanx.runs.find import find, names
 from phalanx.runs.metrics import Report, read
 from phalanx.runs.run import Run
-from phalanx.storage import s3
 
 if TYPE_CHECKING:
     from phalanx.train import Checkpoint
@@ -32,7 +32,7 @@ class Result:
     def from_path(cls, path: str | os.PathLike[str]) -> "Result":
         """From a result's `path`, or a run's id or name."""
         wanted = os.fspath(path).rstrip("/")
-        stored = (cls(run) for run in all_runs()[0])
+        stored = (cls(Run.open(runs_dir() / run)) for run in names())
         return next((each for each in stored if each.path == wanted), None) or cls(find(Path(wanted).name))
 
     def __repr__(self) -> str:
@@ -111,15 +111,6 @@ class Result:
     def _storage(self) -> tuple[Any, str]:
         from phalanx.train.locations import open_location
 
-        job, backend = self._run.launch.job(), self._run.backend
-        location = job.env.get(CHECKPOINT_VARIABLE) or str(backend.folder(self.run_id).checkpoint_dir)
-        if location.startswith("s3://"):
-            keys = {variable: name for variable, name in job.secrets.items() if variable.startswith("AWS_")}
-            return s3.files(areas.variables(job.env, keys)), location.removeprefix("s3://")
-        if mount := job.mounts_over(location):
-            location = mount.on_host(location)
-        return (
-            (HostFiles(backend.host), location)
-            if backend.host.alias and "://" not in location
-            else open_location(location)
-        )
+        files, location = areas.checkpoint_files(self._run)
+        is_here = isinstance(files, HostFiles) and not files.host.alias
+        return open_location(location) if files is None or is_here else (files, location)

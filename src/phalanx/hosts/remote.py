@@ -1,5 +1,6 @@
 """A host whose desk is at the far end of a link that can drop."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -27,8 +28,13 @@ class RemoteHost(Host, ABC):
         self._is_linked = False
         self._outage: LinkDown | None = None
         self._pause = self._next_try = 0.0
+        self._turn = threading.RLock()
 
     def ask(self, request: str, **arguments: Any) -> Any:
+        with self._turn:  # The dashboard's threads share the link.
+            return self._ask(request, arguments)
+
+    def _ask(self, request: str, arguments: dict[str, Any]) -> Any:
         data = arguments.pop("data", None)
         if self._outage and not self._worth_trying():
             raise self._outage

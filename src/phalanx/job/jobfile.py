@@ -23,12 +23,17 @@ class JobFile(NamedTuple):
 def read(path: Path) -> JobFile:
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST + 1)
-        if len(content) > LARGEST:
-            raise PhalanxError(f"{path} is over 1 MiB, the limit for a job file.")
-        root = yaml.compose(content, Loader=yaml.BaseLoader)
+            return parse(file.read(LARGEST + 1), str(path))
     except OSError as error:
         raise PhalanxError(f"Could not read the job file {path}: {error.strerror}.") from None
+
+
+def parse(content: bytes, path: str) -> JobFile:
+    """`path` is only for messages."""
+    if len(content) > LARGEST:
+        raise PhalanxError(f"{path} is over 1 MiB, the limit for a job file.")
+    try:
+        root = yaml.compose(content, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check its quotes and indents."
@@ -64,7 +69,7 @@ def spell(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=10**9)
 
 
-def _value(path: Path, node: yaml.Node, depth: int) -> Any:
+def _value(path: str, node: yaml.Node, depth: int) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return node.value
     if depth > 0:
@@ -78,7 +83,7 @@ def _value(path: Path, node: yaml.Node, depth: int) -> Any:
     return {key.value: _value(path, item, depth + 1) for key, item in node.value}
 
 
-def _typed(path: Path, content: bytes, key: str) -> Any:
+def _typed(path: str, content: bytes, key: str) -> Any:
     """Kubernetes tells 1 from "1", so here YAML's own reading counts."""
     try:
         return yaml.safe_load(content)[key]
@@ -86,7 +91,7 @@ def _typed(path: Path, content: bytes, key: str) -> Any:
         raise PhalanxError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def _refuse_repeat(path: Path, name: str, key: yaml.Node, lines: dict[str, int]) -> None:
+def _refuse_repeat(path: str, name: str, key: yaml.Node, lines: dict[str, int]) -> None:
     line = key.start_mark.line + 1
     if name in lines:
         raise PhalanxError(f"{path}, line {line}: {name} is already set on line {lines[name]}. Keep one of the two.")

@@ -39,6 +39,7 @@ class JobSpec(BaseModel):
     command: str | list[str]
     name: str | None = None
     on: str = "local"
+    code: str | None = None
     nodes: int = Field(1, ge=1, le=MOST_NODES)
     procs_per_node: int | None = Field(None, ge=1, le=MOST_PER_NODE)
     gpus_per_node: int | None = Field(None, ge=0, le=MOST_PER_NODE)
@@ -182,6 +183,17 @@ class JobSpec(BaseModel):
             raise ValueError("it is empty; give a line such as `python train.py`")
         return value
 
+    @field_validator("code")
+    @classmethod
+    def _is_a_source(cls, code: str | None) -> str | None:
+        if code and re.match(r"https?://[^/]*@|\w+://[^/]*:[^/]*@", code):
+            raise ValueError("a password or token in the URL would be recorded. Use SSH, or a Git credential helper")
+        if code is not None and not (
+            code.isprintable() and re.fullmatch(r"(storage|run):.+|(?!-|storage:|run:)[^#]+(#(?!-).*)?", code)
+        ):
+            raise ValueError("give none, storage:/FOLDER, run:ID, or a Git URL with an optional #REF")
+        return code
+
     @field_validator("name")
     @classmethod
     def _is_a_name(cls, name: str | None) -> str | None:
@@ -299,6 +311,15 @@ def build(values: Mapping[str, Any], origin: Callable[[str], str]) -> JobSpec:
     if both := sorted(spec.env.keys() & secret_names(spec.secrets).keys()):
         raise PhalanxError(f"{origin('secrets')}: {both[0]} is set by {origin('env')} too; remove one of the two")
     return spec
+
+
+def faults(values: Mapping[str, Any]) -> dict[str, str]:
+    """What is wrong with each key, taken by itself."""
+    try:
+        JobSpec(**values)
+    except ValidationError as error:
+        return {str(each["loc"][0]): _explain(str(each["loc"][0]), each) for each in reversed(error.errors())}
+    return {}
 
 
 def with_defaults(spec: JobSpec, defaults: Mapping[str, Any], target: str) -> JobSpec:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 FINISHED, BAR, BEGUN = "|", "~", ">"
 _STAMP_WIDTH = 24
+TEXT_START = _STAMP_WIDTH + 3
 
 
 class LogLine(NamedTuple):
@@ -28,7 +29,7 @@ class LogLine(NamedTuple):
     def decode(cls, raw: bytes) -> "LogLine":
         line = raw.decode(errors="replace").removesuffix("\n")
         mark = line[_STAMP_WIDTH + 1 : _STAMP_WIDTH + 2]
-        return cls(line[:_STAMP_WIDTH], line[_STAMP_WIDTH + 3 :], mark)
+        return cls(line[:_STAMP_WIDTH], line[TEXT_START:], mark)
 
 
 def stamp(seconds: float) -> str:

@@ -33,6 +33,10 @@ class Explanation:
 def explain(run: Run) -> Explanation:
     status = run.status()
     run.refresh(Part.HISTORY)
+    return explain_as_fetched(run, status)
+
+
+def explain_as_fetched(run: Run, status: Status) -> Explanation:
     attempts = run.record.attempts()
     earlier = {a.number: outcome.cause for a in attempts if (outcome := a.outcome()) and outcome.cause}
     if attempts and earlier.get(attempts[-1].number) == status.cause:

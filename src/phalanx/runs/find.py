@@ -1,35 +1,27 @@
 """Finding runs by id, prefix or name."""
 
-import contextlib
-import os
-
 from phalanx.errors import PhalanxError
 from phalanx.home import home, runs_dir
+from phalanx.runs import index
 from phalanx.runs.run import Run
 
 
-def all_runs() -> tuple[list[Run], list[str]]:
-    """The runs, newest first, and a message for each that could not be opened."""
-    runs, problems = [], []
-    folder = runs_dir()
-    for name in _ids():
-        try:
-            runs.append(Run.open(folder / name))
-        except PhalanxError as error:
-            if (folder / name).is_dir():
-                problems.append(str(error))
-    return sorted(runs, key=lambda run: run.header["created"], reverse=True), problems
+def names() -> dict[str, str]:
+    """For each run's id its name, newest first."""
+    listing = index.read()
+    rows = [*listing.ended, *(run.header | {"id": run.id} for run in listing.unfinished)]
+    return {row["id"]: row["name"] for row in index.newest_first(rows)}
 
 
 def find(reference: str, unique_name: bool = False) -> Run:
     """`reference` is an id, a unique prefix of one, "last", or a name (its newest run, unless `unique_name`)."""
-    ids = _ids()
+    ids = index.ids()
     if reference in ids:
         return Run.open(runs_dir() / reference)
-    runs = all_runs()[0]
+    runs = names()
     if reference == "last" and runs:
-        return runs[0]
-    named = [run.id for run in runs if run.name == reference]
+        return Run.open(runs_dir() / next(iter(runs)))
+    named = [run for run, name in runs.items() if name == reference]
     matches = (named if unique_name else named[:1]) or [
         each for each in ids if reference and each.startswith(reference)
     ]
@@ -41,9 +33,3 @@ def find(reference: str, unique_name: bool = False) -> Run:
     if not ids:
         raise PhalanxError(f"There are no runs in {home()}. Start one with `phalanx run train.py`.")
     raise PhalanxError(f"No run has the id or name {reference}. `phalanx ls` lists them.")
-
-
-def _ids() -> list[str]:
-    with contextlib.suppress(FileNotFoundError):
-        return sorted(name for name in os.listdir(runs_dir()) if not name.startswith("."))
-    return []

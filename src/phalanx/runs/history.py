@@ -11,6 +11,17 @@ from phalanx.runs import training
 PHASES = ("queue", "startup", "running", "recovery", "redone", "checkpoints")
 
 
+def summary(record: RunFolder, live: bool) -> Json:
+    return {
+        "seconds": (spent := time_spent(record, live)),
+        "history": attempts(record),
+        "usage": usage(record),
+        "warnings": warnings(record),
+        "steps": steps(record, spent),
+        "straggler": training.straggler(record),
+    }
+
+
 def time_spent(record: RunFolder, live: bool) -> dict[str, float]:
     """Seconds in each phase. They add up to the run's wall time, less any pause before a `resume`."""
     spent = dict.fromkeys(PHASES, 0.0)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from phalanx.hosts.mirror import Part
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
-from phalanx.record.logline import BAR, LogLine, stamp
+from phalanx.record.logline import BAR, TEXT_START, LogLine, stamp
 from phalanx.runs.run import Run
 
 _LOG_NAME = re.compile(r"(rank|node|setup)-(\d+)\.log")
@@ -33,6 +33,9 @@ class Line(NamedTuple):
     """The source's next line outdates it."""
     is_bar: bool = False
 
+    def to_json(self) -> Json:
+        return {"time": self.stamp, **self.source._asdict(), "text": self.text, "progress": self.passing}
+
 
 class Event(NamedTuple):
     stamp: str
@@ -50,7 +53,12 @@ class LogReader:
         rank: int | None = None,
         first_attempt: int = 1,
         tail: int | None = None,
+        containing: str = "",
+        fetches: bool = True,
     ) -> None:
+        """`containing` keeps only the lines that have that text, with ASCII in either case."""
+        self._wanted = containing.encode(errors="replace").lower()
+        self._fetches = fetches
         self._run = run
         self._only_attempt = attempt
         self._rank = rank
@@ -71,7 +79,7 @@ class LogReader:
         # Looked at first: an attempt's logs are whole by the time its outcome is written.
         attempts = self._run.record.attempts()
         outcomes = {attempt: attempt.outcome() for attempt in attempts if attempt.number >= self._next_attempt}
-        self.outage = self._run.refresh(Part.LOGS)
+        self.outage = self._run.refresh(Part.LOGS) if self._fetches else None
         if self.outage and not even_if_stale:
             return
         if self._as_is:
@@ -93,7 +101,7 @@ class LogReader:
         path = self._run.launch.agent_log
         self._offsets.setdefault(path, 0)
         while path.exists() and (batch := self._read_batch(path)):
-            for raw in batch:
+            for raw in self._matching(batch, 0):
                 yield Line("", Source(1, "batch", 0, None), raw.decode(errors="replace").rstrip("\n"), False)
 
     def _events(self, attempt: Attempt) -> list[Event]:
@@ -123,7 +131,7 @@ class LogReader:
             self._offsets[path] = 0 if self._tail is None else _start_of_last(path, end, self._tail)
         bar = None
         while self._offsets[path] < end and (batch := self._read_batch(path)):
-            for raw in batch:
+            for raw in self._matching(batch, TEXT_START):
                 entry = LogLine.decode(raw)
                 line = Line(entry.stamp, source, entry.text, entry.passing, entry.mark == BAR)
                 bar = line if entry.passing else None
@@ -132,11 +140,19 @@ class LogReader:
         if bar:
             yield bar
 
+    def _matching(self, batch: list[bytes], start: int) -> list[bytes]:
+        if not self._wanted:
+            return batch
+        is_among = self._wanted in b"".join(batch).lower()
+        return [raw for raw in batch if self._wanted in raw[start:].lower()] if is_among else []
+
     def _read_batch(self, path: Path) -> list[bytes]:
         # Opened anew for each batch, since a run can have more logs than a process may have open files.
         with path.open("rb") as file:
             file.seek(self._offsets[path])
-            batch = [raw for raw in file.readlines(_CHUNK) if raw.endswith(b"\n")]
+            batch = file.readlines(_CHUNK)
+        if batch and not batch[-1].endswith(b"\n"):
+            batch.pop()
         self._offsets[path] += sum(map(len, batch))
         return batch
 

@@ -1,9 +1,12 @@
 """Reading what ranks gave to `phalanx.train.report`, in constant memory."""
 
+import csv
 import heapq
+import json
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from phalanx.record.files import Json, read_json_lines
 from phalanx.record.folder import Attempt, RunFolder
@@ -31,8 +34,24 @@ def read(record: RunFolder, rank: int | None = None) -> Iterator[Report]:
     attempts = record.attempts(claimed_only=False)
     for place, attempt in enumerate(attempts):
         ranks = [each for each in attempt.indices("metrics") if rank in (None, each)]
-        streams = [_of_rank(attempt, each, _resumed_at(attempts[place + 1 :], each)) for each in ranks]
+        streams = [_of_rank(attempt, each, resumed_at(attempts[place + 1 :], each)) for each in ranks]
         yield from heapq.merge(*streams, key=lambda report: report.time)
+
+
+def csv_lines(record: RunFolder, rank: int | None) -> Iterator[str]:
+    names = list(dict.fromkeys(name for report in read(record, rank) for name in report.metrics))
+    own = Report._fields[:-1]
+    line = csv.writer(SimpleNamespace(write=str), lineterminator="\n").writerow
+    yield line([*own, *(_cell(f"metrics.{name}" if name in own else name) for name in names)])
+    for report in read(record, rank):
+        yield line(map(_cell, [*report[:-1], *map(report.metrics.get, names)]))
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, list):
+        return json.dumps(value)
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
 def _of_rank(attempt: Attempt, rank: int, redone_from: float) -> Iterator[Report]:
@@ -43,7 +62,8 @@ def _of_rank(attempt: Attempt, rank: int, redone_from: float) -> Iterator[Report
         )
 
 
-def _resumed_at(later: list[Attempt], rank: int) -> float:
+def resumed_at(later: list[Attempt], rank: int) -> float:
+    """The number of the first report that those attempts made again."""
     files = (each.training_file(rank) for each in later)
     starts = (next((line for line in read_json_lines(file) if line["event"] == "began"), None) for file in files)
     return min((start["reports"] for start in starts if start), default=math.inf)

@@ -17,13 +17,14 @@ from phalanx.agent.secrets import Secrets
 from phalanx.backends import targets
 from phalanx.backends.base import Backend, Plan
 from phalanx.backends.targets import Target
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, about
 from phalanx.home import home, runs_dir
 from phalanx.job import commands
 from phalanx.job.spec import JobSpec, secret_names, with_defaults, with_shape
 from phalanx.record.files import Json
 from phalanx.record.job import Job
 from phalanx.record.outcome import State
+from phalanx.runs import sources
 from phalanx.runs.paths import Paths
 from phalanx.runs.run import Run
 from phalanx.storage import secrets as stored_secrets
@@ -52,6 +53,8 @@ class Prepared:
     warnings: list[str]
     secrets: Secrets = field(repr=False)
     pickled: bytes | None = field(default=None, repr=False)
+    fetched: "sources.Fetched | None" = None
+    """Holds the code, where the spec names a source."""
 
     @property
     def backend(self) -> Backend:
@@ -71,8 +74,9 @@ def prepare(
 ) -> Prepared:
     """A dry run makes do with a cluster that cannot be asked. A `target` that is given need not have been saved."""
     run_id = "".join(secrets.choice(_ID_LETTERS) for _ in range(8))
-    target = target or targets.find(spec.on)
-    paths = Paths(source_dir.resolve(), backends.at(target.place).host, dry_run)
+    with about("on"):
+        target = target or targets.find(spec.on)
+        paths = Paths(source_dir.resolve(), backends.at(target.place).host, dry_run)
     if target.place.is_remote:
         root = paths.in_home(target.place.run_root or _REMOTE_RUN_ROOT)
         target = replace(target, place=target.place._replace(run_root=root))
@@ -123,36 +127,47 @@ def _prepare(
     kept: Job | None,
     call: Json | None,
 ) -> Prepared:
-    source_dir, backend = paths.source_dir, backends.at(target.place)
+    backend = backends.at(target.place)
     spec = asked if asked.as_is else _on_target(asked, target, backend)
+    with about("code"):
+        fetched = sources.fetch(spec.code, target) if spec.code and not kept else None
+    # What is linked must outlast a fetched folder, so it is looked for where the user is.
+    in_code = replace(paths, source_dir=fetched.folder) if fetched else paths
+    source_dir = in_code.source_dir
     command = kept.command if kept else _command(spec, source_dir)
     name = name or commands.default_name(command)
     # A set-up command may be what provides a path, the program or the script.
     links = {**(kept.links if kept else {}), **paths.links(spec.links, must_exist=not spec.setup)}
     datasets = paths.datasets(spec.datasets, must_exist=not spec.setup)
+    storage = paths.storage(target)
+    with about("mounts"):
+        mounts = paths.mounts(spec.mounts, storage, backend.runs_in_pods)
     chosen = {key: value for key, value in spec.model_dump().items() if value is not None} | {
         "command": command,
         "links": links,
         "datasets": datasets,
         "environment": spec.environment and paths.environment(spec.environment),
-        "requirements": spec.requirements and paths.in_code(spec.requirements),
-        "source_dir": str(source_dir),
+        "requirements": spec.requirements and in_code.in_code(spec.requirements),
+        "source_dir": str(paths.source_dir),
         "setup": spec.setup and commands.strict(spec.setup),
         "secrets": secret_names(spec.secrets),
-        "storage": (storage := paths.storage(target)),
-        "mounts": paths.mounts(spec.mounts, storage, backend.runs_in_pods),
+        "storage": storage,
+        "mounts": mounts,
         "call": call,
     }
     job, warnings, code = Job.from_json(chosen), [_LAPSED] * spec.as_is, None
-    hidden = _secrets(job, spec.image_pull_secret, backend)
+    with about("secrets"):
+        hidden = _secrets(job, spec.image_pull_secret, backend)
     if unused := [key for key in ("image_pull_secret", "shm_size") if getattr(asked, key) and not spec.image]:
         warnings.append(f"there is no --image, so {' and '.join(unused)} will not apply")
     _check_python(job, paths)
     if commands.is_launcher(command) and spec.launcher != "node":
         warnings.append("the command is itself a launcher and will run once a rank; you probably want --launcher node")
     if kept is None:
-        code = _survey(job, paths, warnings)
+        with about("command"):
+            code = _survey(job, in_code, warnings, spec.code)
         data_is_left = "data/" in code.left_out and not any(PurePosixPath(each).parts[0] == "data" for each in links)
+        data_is_left &= not fetched
         if data_is_left and not target.place.is_remote:
             code = replace(code, left_out=[each for each in code.left_out if each != "data/"])
             job = replace(job, links={**links, "data": str(source_dir / "data")})
@@ -166,19 +181,21 @@ def _prepare(
             f"A mount at {hiding.path} would hide the run's folder, {launch.run.path}. Mount it elsewhere."
         )
     plan = backend.plan(spec.model_copy(update={"name": name}), job, launch, paths.dry_run)
-    return Prepared(asked, name, target, plan, code, [*plan.warnings, *warnings], hidden)
+    return Prepared(asked, name, target, plan, code, [*plan.warnings, *warnings], hidden, fetched=fetched)
 
 
 def _on_target(asked: JobSpec, target: Target, backend: Backend) -> JobSpec:
     shape = asked.shape or target.defaults.get("shape")
     # This machine has no shapes, and a rehearsal on it does without.
     if shape and (target.shapes or target.place.backend != "local"):
-        asked = with_shape(asked, shape, target.shapes, target.name)
+        with about("shape"):
+            asked = with_shape(asked, shape, target.shapes, target.name)
     spec = with_defaults(asked, target.defaults, target.name)
     if not backend.runs_in_pods or spec.image:
         return spec
     if "image" not in target.defaults:
-        raise PhalanxError(f"A job on {target.name} runs in an image. Give one that has Python with --image.")
+        with about("image"):
+            raise PhalanxError(f"A job on {target.name} runs in an image. Give one that has Python with --image.")
     # The job's own environment then lies within the target's image.
     return spec.model_copy(update={"image": target.defaults["image"]})
 
@@ -214,11 +231,14 @@ def _command(spec: JobSpec, source_dir: Path) -> list[str]:
     return [script, *arguments]
 
 
-def _survey(job: Job, paths: Paths, warnings: list[str]) -> Snapshot:
+def _survey(job: Job, paths: Paths, warnings: list[str], source: str | None) -> Snapshot:
     source_dir, script = paths.source_dir, commands.script_of(job.command)
     is_inside = bool(job.image or (script and job.mounts_over(script)))
     if not (job.setup or job.as_is):
         if script and not (os.path.isabs(script) and (paths.host.alias or is_inside)):
+            if source and not (source_dir / script).exists():
+                where = "on this machine or in a mount" if os.path.isabs(script) else f"in the job's code ({source})"
+                raise PhalanxError(f"{script} is not {where}. Check its path, or choose other code.")
             commands.require_script(script, source_dir)
         if not (paths.host.alias or job.modules or job.environment or job.requirements or job.image or job.mounts):
             commands.require_program(job.command, source_dir, {**os.environ, **job.env})

@@ -109,6 +109,7 @@ def _write_launch(launch: Launch, prepared: Prepared, after: Sequence[str]) -> N
         "spec": prepared.spec.model_dump(exclude_unset=True),
         "job": asdict(prepared.plan.job),
         "after": list(after),
+        "commit": prepared.fetched and prepared.fetched.commit,
     }
     write_json(launch.request_file, request)
 

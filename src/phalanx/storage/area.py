@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -15,6 +16,7 @@ from phalanx.storage.places import in_folder, relative
 
 Progress = Callable[[int, int], None]
 """Takes the bytes done and their total."""
+_PIECE = 8 * 1024 * 1024
 _FOLDER_MARK = ".phalanx-folder"
 """An object store has no empty folders."""
 
@@ -120,6 +122,34 @@ class Area:
                 draft.unlink(missing_ok=True)
         skipped = [self._entry(each).path for each in found.values() if each["type"] == "link"]
         return Moved(str(top), len(wanted), meter.total, skipped)
+
+    def read(self, path: str) -> tuple[str, int | None, Iterator[bytes]]:
+        """A name, a size and the content. A folder comes as a tar archive, of unknown size and without its links."""
+        about, name = self._about(path), relative(path).name or posixpath.basename(self.root)
+        if about["type"] == "link":
+            raise PhalanxError(f"{path} is neither a file nor a folder.")
+        if about["type"] == "file":
+            return name, about["size"], self._content(about)
+        return f"{name}.tar", None, self._archive(dict(self._walk(about, Path(os.devnull, name))))
+
+    def _content(self, about: dict[str, Any]) -> Iterator[bytes]:
+        with self.files.open(about["name"], "rb") as file:
+            for start in range(0, about["size"], _PIECE):
+                length = min(_PIECE, about["size"] - start)
+                if len(piece := file.read(length)) < length:
+                    raise PhalanxError(f"{self._entry(about).path} changed while it was read. Download it again.")
+                yield piece
+
+    def _archive(self, found: dict[Path, dict[str, Any]]) -> Iterator[bytes]:
+        for ours, about in found.items():
+            if about["type"] == "file":
+                entry = tarfile.TarInfo(str(ours.relative_to(os.devnull)))
+                entry.size, entry.mtime = about["size"], int(self._entry(about).modified or 0)
+                entry.mode |= about.get("mode", 0) & 0o111
+                yield entry.tobuf()
+                yield from self._content(about)
+                yield bytes(-entry.size % tarfile.BLOCKSIZE)
+        yield bytes(2 * tarfile.BLOCKSIZE)
 
     def _walk(self, about: dict[str, Any], ours: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
         yield ours, about

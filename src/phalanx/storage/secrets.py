@@ -23,6 +23,11 @@ def require_name(name: str) -> None:
         raise PhalanxError('A secret\'s name has letters, digits and "._-". Its value is read from a prompt or a pipe.')
 
 
+def as_meant(typed: str) -> str:
+    """A token loses the line end that echo or an editor gave it. A key file needs its own."""
+    return line if "\n" not in (line := typed.rstrip("\r\n")) else typed
+
+
 def save(name: str, value: str) -> None:
     require_name(name)
     if not value or "\0" in value or len(value.encode()) > LARGEST:

@@ -1,0 +1,97 @@
+"""A job's code, where `code` names another source than the current folder."""
+
+import os
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+from phalanx.backends.targets import Target
+from phalanx.errors import PhalanxError
+from phalanx.hosts.desk import unpack
+from phalanx.hosts.files import HostFiles
+from phalanx.memory import remembered
+from phalanx.record.words import duration, size
+from phalanx.runs.areas import open_area
+from phalanx.runs.find import find
+from phalanx.storage.snapshot import MOST_BYTES
+
+_GIT_TIMEOUT = 300.0
+
+
+class Fetched:
+    """A folder that lasts as long as this object."""
+
+    def __init__(self) -> None:
+        self._temporary = tempfile.TemporaryDirectory(prefix="phalanx-code-")
+        self.folder = Path(self._temporary.name).resolve() / "code"
+        self.folder.mkdir()
+        self.commit: str | None = None
+
+
+@remembered
+def fetch(code: str, target: Target) -> Fetched:
+    fetched, (kind, _, rest) = Fetched(), code.partition(":")
+    if kind == "storage":
+        _download(rest, target, fetched.folder)
+    elif kind == "run":
+        _thaw(rest, fetched.folder)
+    elif code != "none":
+        fetched.commit = _clone(*code.partition("#")[::2], fetched.folder)
+    return fetched
+
+
+def _download(path: str, target: Target, folder: Path) -> None:
+    def require_small(done: int, total: int) -> None:
+        if total > MOST_BYTES:
+            raise PhalanxError(f"{path} holds {size(total)}, and code may be {size(MOST_BYTES)}. Mount it instead.")
+
+    with open_area(target) as area:
+        area.download(path, str(folder), require_small)
+
+
+def _thaw(reference: str, folder: Path) -> None:
+    run = find(reference)
+    host, there = run.backend.host, run.backend.folder(run.id)
+    archives = [str(there.launch(each.number).code_archive) for each in run.folder.launches()]
+    absent, copy = host.ask("absent", paths=archives), str(folder.with_suffix(".tar"))
+    if archives[0] in absent:
+        raise PhalanxError(f"{host.spell(archives[0])} has been deleted. Choose another source of code.")
+    # Each is the whole tree, so the newest will do.
+    HostFiles(host).get_file([each for each in archives if each not in absent][-1], copy)
+    try:
+        unpack(copy, str(folder))
+    except tarfile.TarError as error:
+        raise PhalanxError(f"The code of run {run.id} is damaged ({error}). Choose another source.") from None
+
+
+def _clone(url: str, ref: str, folder: Path) -> str:
+    def git(*words: str) -> str:
+        try:
+            # With no terminal of its own, neither git nor ssh can stop to ask for a password.
+            return subprocess.run(
+                ["git", "-C", str(folder), *words],
+                env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=True,
+                timeout=_GIT_TIMEOUT,
+            ).stdout.strip()
+        except FileNotFoundError:
+            raise PhalanxError(f"git is not on your PATH. Install it, to fetch {url}.") from None
+        except subprocess.TimeoutExpired:
+            why = f"no end within {duration(_GIT_TIMEOUT)}"
+        except subprocess.CalledProcessError as error:
+            said = [line for line in error.stderr.splitlines() if line.startswith(("fatal:", "error:"))]
+            why = next(iter(said), error.stderr).partition(":")[2].strip().rstrip(".")
+        if words[0] == "checkout":
+            raise PhalanxError(f"{url} has no {ref or 'commit'} to check out ({why}). Name a branch, tag or commit.")
+        raise PhalanxError(f"Could not fetch {url} ({why}). See whether `git clone` works with no prompt.")
+
+    git("clone", "--filter=blob:none", "--no-checkout", "--", os.path.abspath(url) if os.path.exists(url) else url, ".")
+    git("checkout", "--force", ref or "HEAD", "--")
+    git("submodule", "update", "--init", "--recursive")
+    return git("rev-parse", "HEAD")
