@@ -34,7 +34,7 @@ campaign: .venv/.has-test
 	.venv/bin/python tests/campaign.py --faults 200
 
 bench: .venv/.has-bench
-	cd benchmarks && for name in start recover overhead train_costs goodput sweep; do python $$name.py || exit; done
+	cd benchmarks && for name in start recover overhead train_costs goodput sweep dashboard; do python $$name.py || exit; done
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

@@ -91,3 +91,19 @@ def compare(title, unit, measures, rounds, baseline):
         ratio = median / statistics.median(results[baseline])
         print(f"  {name:24}{median:9.3f} {unit}  {ratio:6.3f}x {baseline}   ({min(values):.3f} to {max(values):.3f})")
     sys.stdout.flush()
+
+
+def copy_run(run, count):
+    """Only what a list reads, as hard links."""
+    for name in (f"copy{number}" for number in range(count)):
+        for file in ("run.json", "launches/1/launch.json", "launches/1/result.json", "attempts/1/claim.json"):
+            (copy := run.with_name(name) / file).parent.mkdir(parents=True, exist_ok=True)
+            os.link(run / file, copy)
+
+
+def grow_log(path, size):
+    stamp = path.read_bytes()[:27]
+    block = b"".join(stamp + b"step %6d  loss 0.4213  lr 3.0e-04  grad norm 1.27\n" % n for n in range(10**4))
+    with path.open("ab") as log:
+        while log.tell() < size:
+            log.write(block)

@@ -6,8 +6,11 @@ import sys
 import huggingface_hub
 import pytest
 from clusters.lab import LAB, on_login
+from dashboard import add_secret, browsing, click, created_job, fill, serving, visit
 from harness import ROOT, until
+from playwright.sync_api import expect
 
+pytestmark = [pytest.mark.alone, pytest.mark.timeout(600)]
 KEYS = {"AWS_S3_KEY": "dummy-key-id", "AWS_S3_SECRET": "dummy-key-value", "AWS_S3_ENDPOINT": "http://login:8333"}
 FILES = "import s3fs; files = s3fs.S3FileSystem(key={!r}, secret={!r}, endpoint_url={!r})".format(*KEYS.values())
 # SeaweedFS puts sockets with fixed names in /tmp, so it gets its own. It dies with its process namespace.
@@ -33,22 +36,52 @@ def s3(client):
         yield
 
 
-@pytest.mark.alone
-@pytest.mark.timeout(600)
-def test_ray_train_fine_tunes_bert_on_two_nodes_and_the_saved_model_loads(client, s3):
-    # The lab has no way out, so the model is fetched from here.
+@pytest.fixture
+def offline():
+    """The lab has no way out, so the model is fetched from here."""
     wanted = ["*.json", "*.txt", "model.safetensors"]
     huggingface_hub.snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=wanted)
     env = [f"HF_HUB_CACHE={huggingface_hub.constants.HF_HUB_CACHE}", "HF_HUB_OFFLINE=1"]
-    env += ["AWS_EC2_METADATA_DISABLED=true", "AWS_DEFAULT_REGION=us-east-1"]
-    for name, value in KEYS.items():
-        client.set_secret(name, value)
-    options = [*(f"--env={each}" for each in env), *(f"--secret={name}" for name in KEYS)]
-    script = client.copy("ray_bert.py", ROOT / "examples")
-    job = client.run("--nodes", 2, "--launcher", "ray", "--cpus-per-proc", 1, *options, script)
+    return [*env, "AWS_EC2_METADATA_DISABLED=true", "AWS_DEFAULT_REGION=us-east-1"]
+
+
+def check_the_model(job):
     hosts = {agent["host"] for agent in job.await_event("joined")["agents"]}
     assert set(job.printed(r"worker \d is on (\w+)")) == hosts
     ((path, right),) = job.printed(r"the model saved at (\S+) gets (\d+)%")
     assert int(right) > 50, "by chance, it would get a quarter right"
     assert "model.safetensors" in on_login(sys.executable, "-c", f"{FILES}; print(files.find({path!r}))")
     assert "dummy-key" not in job.logs()
+
+
+def test_ray_train_fine_tunes_bert_on_two_nodes_and_the_saved_model_loads(client, s3, offline):
+    for name, value in KEYS.items():
+        client.set_secret(name, value)
+    options = [*(f"--env={each}" for each in offline), *(f"--secret={name}" for name in KEYS)]
+    script = client.copy("ray_bert.py", ROOT / "examples")
+    check_the_model(client.run("--nodes", 2, "--launcher", "ray", "--cpus-per-proc", 1, *options, script))
+
+
+def test_the_same_by_clicks_with_its_code_from_git(client, s3, offline):
+    client.copy("ray_bert.py", ROOT / "examples")
+    repository = client.commit("first")
+    with serving(client) as dashboard, browsing(dashboard) as page:
+        visit(page, "Secrets")
+        for name, value in KEYS.items():
+            click(page, "New secret")
+            add_secret(page, name, value)
+        visit(page, "Create job")
+        for label, choice in {"Target": "lab", "Node group": "batch", "Code": "git", "Launcher": "ray"}.items():
+            page.get_by_label(label, exact=True).select_option(choice)
+        fill(page, Name="ray-job", Workers="2", Git_URL=repository, Command="python ray_bert.py")
+        page.get_by_label("Branch, tag or commit").fill("main")
+        for _ in KEYS:
+            click(page, "Add secret")
+        for name, _, value in (each.partition("=") for each in offline):
+            click(page, "Add variable")
+            fill(page, Variable=name, Value=value)
+        job = created_job(page, client)
+        visit(page, "Logs")
+        expect(page.get_by_role("log")).to_contain_text("the model saved at", timeout=400_000)
+        expect(page.get_by_role("heading", level=1)).to_contain_text("succeeded")
+    check_the_model(job)

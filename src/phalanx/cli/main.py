@@ -22,6 +22,7 @@ from phalanx.cli import (
     status,
     storage,
     target,
+    ui,
     wait,
     why,
 )
@@ -47,6 +48,7 @@ for command in (
     shell.shell,
     pull.pull,
     rm.rm,
+    ui.ui,
 ):
     app.command()(command)
 app.command("import")(importing.import_script)

@@ -1,0 +1,18 @@
+from typing import Annotated
+
+import typer
+
+from phalanx.errors import PhalanxError
+
+
+def ui(
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=65535, help="Default: 8642, or any free one.")
+    ] = None,
+) -> None:
+    """Serve the dashboard to one user, on this machine's loopback address."""
+    try:
+        from phalanx.web.server import serve
+    except ModuleNotFoundError as error:
+        raise PhalanxError(f"The dashboard needs {error.name}: pip install 'phalanx[ui]'.") from None
+    serve(port)

@@ -1,0 +1,80 @@
+"""A run's metrics and its nodes' use of resources, ready to draw."""
+
+import itertools
+import math
+from typing import Annotated
+
+import numpy as np
+from fastapi import APIRouter, Query
+from fastapi.responses import StreamingResponse
+
+from phalanx.errors import PhalanxError
+from phalanx.hosts.mirror import Part
+from phalanx.record.files import Json, read_json_lines
+from phalanx.runs.metrics import csv_lines, reporting_ranks
+from phalanx.web.files import attachment
+from phalanx.web.job import fetch
+from phalanx.web.replies import NamedRun, Reply
+from phalanx.web.series import Series, reported, thinned
+
+router = APIRouter(prefix="/runs/{run_id}")
+_SPANS = 600
+_NODES_DRAWN = 8
+
+
+@router.get("/metrics")
+def metrics(
+    run: NamedRun,
+    rank: Annotated[int | None, Query(description="Default: the lowest that reported.")] = None,
+    start: float | None = None,
+    end: float | None = None,
+) -> Reply:
+    """Each metric between two steps, thinned to its peaks and troughs. NaN and infinity are null."""
+    fetch(run, Part.METRICS, Part.HISTORY).wait()
+    ranks = reporting_ranks(run.record)
+    rank = min(ranks, default=0) if rank is None else rank
+    axis, found = reported(run.record, rank)
+    drawn = {}
+    for name, (x, y) in found.items():
+        within = slice(None) if start is None or end is None else (x >= start) & (x <= end)
+        drawn[name] = _drawn(Series(x[within], y[within]))
+    return Reply({"axis": axis, "rank": rank, "ranks": ranks, "metrics": drawn})
+
+
+@router.get("/metrics.csv")
+def export(run: NamedRun) -> StreamingResponse:
+    """Every report of every rank."""
+    if outage := run.refresh(Part.METRICS, Part.HISTORY):
+        raise PhalanxError(outage)
+    lines = csv_lines(run.record, None)
+    pieces = iter(lambda: "".join(itertools.islice(lines, 10_000)).encode(errors="replace"), b"")
+    return attachment(f"{run.id}.csv", None, pieces)
+
+
+@router.get("/usage")
+def usage(run: NamedRun) -> Reply:
+    """For each resource and each of the first nodes, its use over time."""
+    fetch(run, Part.HISTORY).wait()
+    points: dict[str, dict[int, list[tuple[float, float]]]] = {}
+    for attempt in run.record.attempts():
+        for node in attempt.indices("usage")[:_NODES_DRAWN]:
+            for sample in read_json_lines(attempt.usage_file(node)):
+                values = {"CPU cores": sample["cpu_cores"], "Memory, GiB": sample["memory_bytes"] / 2**30}
+                if gpus := sample["gpus"]:
+                    values["GPU busy, %"] = sum(gpu["busy_percent"] for gpu in gpus) / len(gpus)
+                    values["GPU memory, GiB"] = max(gpu["memory_bytes"] for gpu in gpus) / 2**30
+                for name, value in values.items():
+                    points.setdefault(name, {}).setdefault(node, []).append((sample["time"], value))
+    return Reply(
+        {name: {node: _drawn(Series(*np.array(each).T)) for node, each in of.items()} for name, of in points.items()}
+    )
+
+
+def _drawn(series: Series) -> Json:
+    x, y = thinned(series, _SPANS)
+    return {
+        "x": x.tolist(),
+        "y": [value if math.isfinite(value) else None for value in y.tolist()],
+        "count": len(series.y),
+        "not_finite": int((~np.isfinite(series.y)).sum()),
+    }

@@ -1,0 +1,118 @@
+"""From the form to a run."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body
+
+from phalanx.agent.command import IN_SHELL
+from phalanx.console.plan import plan_fields
+from phalanx.console.report import shape
+from phalanx.errors import PhalanxError
+from phalanx.job import commands, jobfile
+from phalanx.job.flags import command_line
+from phalanx.job.spec import JobSpec, build, faults
+from phalanx.record.files import Json
+from phalanx.runs.prepare import prepare
+from phalanx.runs.submit import submit
+from phalanx.web.replies import NamedRun, Reply
+
+router = APIRouter()
+_MORE = "more"
+_ON_THE_FORM = {
+    *("name", "on", "node_group", "partition", "shape", "gpus_per_node", "procs_per_node", "nodes", "image", "code"),
+    *("launcher", "setup", "command", "env", "secrets", "mounts", "max_restarts"),
+}
+_Values = Annotated[
+    dict[str, Any],
+    Body(
+        description=f"A job file's keys; `{_MORE}` may hold others as YAML. Without `code`, the job has none.",
+        examples=[{"command": "python /mnt/train.py", "nodes": 2, "mounts": ["/demo:/mnt"]}],
+    ),
+]
+
+
+class _Faulty(Exception):
+    def __init__(self, fields: dict[str, str]) -> None:
+        message = " ".join(f"{key}: {text}" if key else text for key, text in fields.items())
+        self.reply = Reply({"error": message, "fields": fields}, 400)
+
+
+@router.post("/specs")
+def check(values: _Values, plan: bool = False) -> Reply:
+    """The equal command line, and with `plan` all that a dry run shows. A refusal has `fields`: each key's fault."""
+    try:
+        spec = _spec(values)
+        shown = {"cli": command_line(spec), "launcher": spec.launcher}
+        if not plan:
+            return Reply(shown)
+        prepared = prepare(spec, Path.cwd(), dry_run=True)
+    except (_Faulty, PhalanxError) as error:
+        return _refusal(error, values)
+    fields = [("size", shape(prepared.plan.job)), *plan_fields(prepared)]
+    return Reply(shown | {"plan": fields, "script": prepared.plan.script, "warnings": prepared.warnings})
+
+
+@router.post("/runs")
+def create(values: _Values) -> Reply:
+    try:
+        prepared = prepare(_spec(values), Path.cwd())
+        return Reply({"id": submit(prepared).id, "warnings": prepared.warnings}, 201)
+    except (_Faulty, PhalanxError) as error:
+        return _refusal(error, values)
+
+
+@router.get("/runs/{run_id}/clone")
+def clone(run: NamedRun) -> Reply:
+    """The values that would make such a run again."""
+    spec, job = run.launch.request()["spec"], run.launch.job()
+    if job.call or job.as_is:
+        raise PhalanxError(f"Run {run.id} is {'a function' if job.call else 'a batch script'}, which no form can hold.")
+    # Its paths were typed in a folder that the dashboard is not in.
+    values = spec | {"name": run.name, "on": run.target.name, "launcher": job.launcher}
+    values |= {"links": [f"{name}={source}" for name, source in job.links.items()], "datasets": job.datasets}
+    values["code"] = spec.get("code") or f"run:{run.id}"
+    values["command"] = spec["command"] if isinstance(spec["command"], str) else shlex.join(job.command)
+    values["environment"] = spec.get("environment") and job.environment
+    values = {key: value for key, value in values.items() if value not in (None, [], {})}
+    more = {key: f"{v:.10g}s" if isinstance(v, float) else v for key, v in values.items() if key not in _ON_THE_FORM}
+    return Reply({key: values[key] for key in values.keys() & _ON_THE_FORM} | {_MORE: jobfile.spell(more) * bool(more)})
+
+
+def _spec(given: Json) -> JobSpec:
+    values = {key: value for key, value in given.items() if key != _MORE}
+    if (text := str(given.get(_MORE) or "")).strip():
+        try:
+            more = jobfile.parse(text.encode(errors="replace"), "This").values
+        except PhalanxError as error:
+            raise _Faulty({_MORE: str(error)}) from None
+        if twice := sorted(more.keys() & values.keys()):
+            raise _Faulty({_MORE: f"{twice[0]} is set above too. Keep one of the two."})
+        values |= more
+    values = {"command": "", "code": "none"} | values
+    if found := faults(values):
+        raise _Faulty({_field(key, given): f"{key}: " * (_field(key, given) != key) + found[key] for key in found})
+    if "launcher" not in values and _is_a_script(JobSpec(**values).command):
+        values["launcher"] = "node"
+    return build(values, str)
+
+
+def _is_a_script(command: str | list[str]) -> bool:
+    """Such a command is written for a node, and starts its own ranks."""
+    words = commands.to_arguments(command)
+    in_shell = tuple(words[:-1]) == tuple(IN_SHELL)
+    return commands.is_launcher(words[-1].split() if in_shell else words) or (
+        in_shell and "\n" in words[-1].replace("\\\n", "").strip()
+    )
+
+
+def _field(key: str, given: Json) -> str:
+    return key if key in given or key in _ON_THE_FORM else _MORE
+
+
+def _refusal(error: Exception, given: Json) -> Reply:
+    if isinstance(error, PhalanxError):
+        error = _Faulty({_field(error.key, given) if error.key else "": str(error)})
+    assert isinstance(error, _Faulty)
+    return error.reply

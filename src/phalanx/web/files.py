@@ -1,0 +1,126 @@
+"""A target's storage, and a run's outputs and checkpoints."""
+
+import contextlib
+import tempfile
+import urllib.parse
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from fastapi import APIRouter, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+
+from phalanx.backends import targets
+from phalanx.errors import PhalanxError
+from phalanx.hosts.files import HostFiles
+from phalanx.runs.areas import checkpoint_files, open_area
+from phalanx.runs.run import Run
+from phalanx.storage import s3
+from phalanx.storage.area import Area
+from phalanx.storage.places import relative
+from phalanx.web.errands import Errand
+from phalanx.web.replies import NamedRun, Reply
+
+router = APIRouter()
+_Opener = Callable[[], contextlib.AbstractContextManager[Area]]
+_Kind = Literal["outputs", "checkpoints"]
+
+
+@router.get("/storage/{target}")
+def list_storage(target: str, path: str = "/") -> Reply:
+    return _list(lambda: storage(target), (target, path), target, path)
+
+
+@router.get("/storage/{target}/download")
+def download_from_storage(target: str, path: str) -> StreamingResponse:
+    """A file, or a folder as a tar archive."""
+    with storage(target) as area:
+        return attachment(*area.read(path))
+
+
+@router.post("/storage/{target}/folder")
+def make_folder(target: str, path: str) -> Reply:
+    with storage(target) as area:
+        area.mkdir(path)
+    return Reply({})
+
+
+@router.put("/storage/{target}")
+async def upload(request: Request, target: str, path: str) -> Reply:
+    """The body is the file. It gets its name only when it is whole, and replaces one of that name."""
+    try:
+        await store(target, path, request.stream())
+    except ClientDisconnect:
+        raise PhalanxError("The upload was cut short, so nothing was stored.") from None
+    return Reply({})
+
+
+@router.delete("/storage/{target}")
+def delete(target: str, path: str, recursive: bool = False) -> Reply:
+    with storage(target) as area:
+        area.rm(path, recursive)
+    return Reply({})
+
+
+@router.get("/runs/{run_id}/files/{kind}")
+def list_files(run: NamedRun, kind: _Kind, path: str = "/") -> Reply:
+    return _list(lambda: _of_run(run, kind), (run.id, kind, path), run.target.name, path)
+
+
+@router.get("/runs/{run_id}/files/{kind}/download")
+def download_file(run: NamedRun, kind: _Kind, path: str) -> StreamingResponse:
+    """A file, or a folder as a tar archive."""
+    with _of_run(run, kind) as area:
+        return attachment(*area.read(path))
+
+
+def attachment(name: str, size: int | None, content: Iterator[bytes]) -> StreamingResponse:
+    """No browser renders it, whatever it holds."""
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{urllib.parse.quote(name, '', errors='replace')}",
+        "Content-Security-Policy": "default-src 'none'; sandbox",
+    }
+    headers |= {} if size is None else {"Content-Length": str(size)}
+    return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
+
+
+def storage(target: str) -> contextlib.AbstractContextManager[Area]:
+    return open_area(targets.find(target))
+
+
+async def store(target: str, path: str, content: AsyncIterator[bytes]) -> None:
+    inner = relative(path)
+    if not inner.name:
+        raise PhalanxError("Give the file a name, as in /demo/train.py.")
+
+    def put(file: Path) -> None:
+        with storage(target) as area:
+            area.upload(file, f"{inner.parent}/")
+
+    with tempfile.TemporaryDirectory(prefix="phalanx-upload-") as folder:
+        with Path(folder, inner.name).open("wb") as spool:
+            async for piece in content:
+                spool.write(piece)
+        await run_in_threadpool(put, Path(folder, inner.name))
+
+
+def _list(opened: _Opener, key: tuple[str, ...], who: str, path: str) -> Reply:
+    def ask() -> Reply:
+        with opened() as area:
+            return Reply({"root": area.name, "entries": [each._asdict() for each in area.ls(path)]})
+
+    return Errand(("files", *key), who, ask).answer()
+
+
+@contextlib.contextmanager
+def _of_run(run: Run, kind: _Kind) -> Iterator[Area]:
+    if kind == "outputs":
+        yield Area(HostFiles(run.backend.host), str(run.backend.folder(run.id).work_dir))
+        return
+    files, location = checkpoint_files(run)
+    if files is None:
+        raise PhalanxError(f"The checkpoints are at {location}, which the dashboard cannot open.")
+    with contextlib.nullcontext() if isinstance(files, HostFiles) else s3.explained(f"s3://{location}"):
+        yield Area(files, location)

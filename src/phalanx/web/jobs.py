@@ -1,0 +1,68 @@
+"""The list of runs."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from phalanx.backends.base import Place, Presence, Sighting
+from phalanx.errors import PhalanxError
+from phalanx.experiment import catalog
+from phalanx.record.outcome import State
+from phalanx.runs import index
+from phalanx.runs.run import Run, statuses
+from phalanx.runs.status import Status, derive
+from phalanx.web.errands import Errand
+from phalanx.web.replies import Reply, describe
+
+router = APIRouter()
+
+
+@router.get("/runs")
+def list_runs(
+    q: Annotated[str, Query(description="Words that its id, name, experiment or note must have.")] = "",
+    state: Annotated[str, Query(description='A state, or "active".')] = "",
+    target: str = "",
+    group: Annotated[bool, Query(description="Keep each experiment's runs together.")] = False,
+    offset: Annotated[int, Query(ge=0)] = 0,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 50,
+) -> Reply:
+    """Statuses, newest first."""
+    listing, experiments = index.read(), catalog.members()
+    runs = index.newest_first([*listing.ended, *(each.to_json() for each in known_statuses(listing.unfinished))])
+    everything = {"all": len(runs), "targets": sorted({run["target"] for run in runs}), "problems": listing.problems}
+    for run in runs:
+        run["experiment"] = experiments.get(run["id"])
+    if words := q.casefold().split():
+        notes = ((run["cause"] or {}).get("message") or run["reason"] or "" for run in runs)
+        texts = (f"{r['id']} {r['name']} {r['experiment'] or ''} {n}" for r, n in zip(runs, notes, strict=True))
+        runs = [run for run, text in zip(runs, texts, strict=True) if all(word in text.casefold() for word in words)]
+    runs = [run for run in runs if target in ("", run["target"])]
+    counts = Counter(str(run["state"]) for run in runs)
+    wanted = [each for each in State if state in ("", each) or (state == "active" and each.live)]
+    runs = [run for run in runs if run["state"] in wanted]
+    if group:
+        places = {each: place for place, each in enumerate(dict.fromkeys(run["experiment"] for run in runs))}
+        runs.sort(key=lambda run: places[run["experiment"]] if run["experiment"] else len(places))
+    return Reply(everything | {"counts": counts, "matching": len(runs), "runs": runs[offset : offset + limit]})
+
+
+def known_statuses(runs: Sequence[Run]) -> list[Status]:
+    """At once. Where a target has yet to answer, its unfinished runs are unknown."""
+    by_place: dict[Place, list[Run]] = {}
+    for run in runs:
+        by_place.setdefault(run.target.place, []).append(run)
+    found = statuses(by_place.pop(Place(), []))
+    errands = [
+        Errand(("statuses", *(run.id for run in group)), group[0].target.name, functools.partial(statuses, group))
+        for group in by_place.values()
+    ]
+    for errand, group in zip(errands, by_place.values(), strict=True):
+        try:
+            found += errand.answer(or_the_last=True)
+        except (PhalanxError, OSError) as error:
+            silence = Sighting(Presence.SILENT, describe(error))
+            found += [derive(run.header, run.backend, run.launch, silence) for run in group]
+    return found

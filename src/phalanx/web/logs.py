@@ -1,0 +1,93 @@
+"""A run's output, live over a WebSocket or whole as a file."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi.responses import StreamingResponse
+
+from phalanx.errors import PhalanxError
+from phalanx.record.files import Json
+from phalanx.runs.logs import Line, LogReader
+from phalanx.web.files import attachment
+from phalanx.web.replies import NamedRun, describe, run_by_id
+
+router = APIRouter(prefix="/runs/{run_id}")
+_SHOWN = 2000
+_LONGEST_LINE = 4000
+_LEAST_PAUSE = 0.3
+
+
+@router.get("/logs")
+def download(run: NamedRun, attempt: int | None = None, rank: int | None = None) -> StreamingResponse:
+    """Every line, with its time and source."""
+    run.status()
+    reader = LogReader(run, attempt, rank)
+    entries = reader.news(even_if_stale=True)
+    first = list(itertools.islice(entries, 1))
+    if reader.outage:
+        raise PhalanxError(reader.outage)
+
+    def pieces() -> Iterator[bytes]:
+        lines = (each for each in itertools.chain(first, entries) if isinstance(each, Line))
+        while batch := list(itertools.islice(lines, 10_000)):
+            yield "".join(f"{line.stamp} [{_label(line)}] {line.text}\n" for line in batch).encode()
+
+    return attachment(f"{run.id}.log", None, pieces())
+
+
+@router.websocket("/logs")
+async def follow(
+    socket: WebSocket, run_id: str, attempt: int | None = None, rank: int | None = None, q: str = ""
+) -> None:
+    """Each message has new `lines`. With `replace`, they stand in place of all before."""
+    await socket.accept("phalanx" if socket.scope["subprotocols"] else None)
+    loop, gone = asyncio.get_running_loop(), threading.Event()
+
+    def send() -> None:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            for message in _messages(run_id, attempt, rank, q, gone):
+                asyncio.run_coroutine_threadsafe(socket.send_text(json.dumps(message)), loop).result()
+
+    threading.Thread(target=send, daemon=True).start()
+    try:
+        await socket.receive()
+    finally:
+        gone.set()
+
+
+def _messages(run_id: str, attempt: int | None, rank: int | None, q: str, gone: threading.Event) -> Iterator[Json]:
+    def news(reader: LogReader, is_first: bool) -> Json:
+        entries = itertools.takewhile(lambda _: not gone.is_set(), reader.news(even_if_stale=not fetches))
+        lines = deque((each for each in entries if isinstance(each, Line)), maxlen=_SHOWN)
+        cut = [line.to_json() | {"text": _shortened(line.text)} for line in lines]
+        return {"lines": cut, "replace": is_first and not reader.outage, "problem": reader.outage, "most": _SHOWN}
+
+    try:
+        run = run_by_id(run_id)
+        # What was fetched before is shown while the host is asked.
+        for fetches in (False, True) if run.backend.host.alias else (True,):
+            reader = LogReader(run, attempt, rank, tail=None if q else _SHOWN, containing=q, fetches=fetches)
+            yield (last := news(reader, is_first=True))
+        is_first = not last["replace"]
+        while not gone.wait(max(_LEAST_PAUSE, 2 * run.backend.poll_interval)):
+            before, last = last, news(reader, is_first)
+            is_first &= not last["replace"]
+            if last["lines"] or last["problem"] != before["problem"]:
+                yield last
+    except (PhalanxError, OSError) as error:
+        yield {"lines": [], "replace": False, "problem": describe(error), "most": _SHOWN}
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}… (the download has it all)"
+
+
+def _label(line: Line) -> str:
+    attempt, kind, node, rank = line.source
+    return f"attempt {attempt} {kind} {node if rank is None else rank}"

@@ -1,0 +1,138 @@
+"""Reports as arrays, quickly enough for a million of them, and thinned so that no spike is lost."""
+
+import collections
+import contextlib
+import functools
+import json
+import math
+import operator
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from phalanx.record.folder import RunFolder
+from phalanx.runs.metrics import resumed_at
+
+Floats = NDArray[np.float64]
+_Columns = tuple[Floats, Floats, dict[str, Floats]]
+"""The reports' numbers, their steps, and each metric."""
+_ABSENT = -math.inf
+_CHUNK = 256 * 1024
+_FILES_KEPT = 64
+
+
+class Series(NamedTuple):
+    x: Floats
+    y: Floats
+
+
+class _File:
+    """Each `read` parses only what has been added."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset, self._lock = path, 0, threading.Lock()
+        self._pieces: dict[str, list[Floats]] = {}
+        self.count = 0
+
+    def read(self) -> dict[str, Floats]:
+        """For each metric, four rows: a report's number, its place in the file, its step, and the value."""
+        with self._lock, self._path.open("rb") as file:
+            file.seek(self._offset)
+            while chunk := file.read(_CHUNK) + file.readline():
+                whole = chunk[: chunk.rfind(b"\n") + 1]
+                self._add(whole)
+                self._offset += len(whole)
+                if len(whole) < len(chunk):
+                    break
+            self._pieces = {name: [_joined(each)] for name, each in self._pieces.items()}
+            return {name: whole for name, (whole,) in self._pieces.items()}
+
+    def _add(self, lines: bytes) -> None:
+        try:
+            numbers, steps, columns = _parse_quickly(lines, tuple(self._pieces))
+        except (ValueError, msgspec.DecodeError):
+            numbers, steps, columns = _parse(lines)
+        places = np.arange(self.count, self.count + len(numbers))
+        self.count += len(numbers)
+        for name, values in columns.items():
+            rows, is_there = np.vstack([numbers, places, steps, values]), values != _ABSENT
+            self._pieces.setdefault(name, []).append(rows if is_there.all() else rows[:, is_there])
+
+
+_file = functools.lru_cache(_FILES_KEPT)(_File)
+
+
+@functools.lru_cache(_FILES_KEPT)
+def _decoder(names: tuple[str, ...]) -> "msgspec.json.Decoder[Any]":
+    fields = [(f"m{place}", float, msgspec.field(default=_ABSENT, name=name)) for place, name in enumerate(names)]
+    metrics = msgspec.defstruct("Metrics", fields, forbid_unknown_fields=True, gc=False)
+    report: list[Any] = [("index", float), ("step", float | None), ("metrics", metrics)]
+    return msgspec.json.Decoder(msgspec.defstruct("Report", report, gc=False))
+
+
+def _parse_quickly(lines: bytes, names: tuple[str, ...]) -> _Columns:
+    """Only for lines that hold nothing but numbers of these names."""
+    reports = _decoder(names).decode_lines(lines)
+
+    def column(path: str) -> Floats:
+        return np.fromiter(map(operator.attrgetter(path), reports), float, len(reports))
+
+    return column("index"), column("step"), {name: column(f"metrics.m{place}") for place, name in enumerate(names)}
+
+
+def _parse(lines: bytes) -> _Columns:
+    """Also for a new name, text, NaN, and a line that a full disk has torn."""
+    reports = []
+    for line in lines.splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            reports.append(operator.itemgetter("index", "step", "metrics")(json.loads(line)))
+    columns: dict[str, Floats] = collections.defaultdict(lambda: np.full(len(reports), _ABSENT))
+    for place, (_, _, metrics) in enumerate(reports):
+        for name, value in metrics.items():
+            if type(value) in (int, float):
+                columns[name][place] = math.inf if abs(value) > 1e308 else value
+    return np.array([each[0] for each in reports], float), np.array([each[1] for each in reports], float), columns
+
+
+def _joined(pieces: list[Floats]) -> Floats:
+    return np.hstack(pieces) if pieces[1:] else pieces[0]
+
+
+def reported(record: RunFolder, rank: int) -> tuple[str, dict[str, Series]]:
+    """What x counts, and each metric, less the reports that a later attempt made again."""
+    attempts = record.attempts(claimed_only=False)
+    parts: dict[str, list[Floats]] = {}
+    earlier = 0
+    for place, attempt in enumerate(attempts):
+        if attempt.metrics_file(rank).exists():
+            file, redone_from = _file(attempt.metrics_file(rank)), resumed_at(attempts[place + 1 :], rank)
+            reached = earlier
+            for name, rows in file.read().items():
+                kept = rows[1:] if math.isinf(redone_from) else rows[1:, rows[0] < redone_from]
+                kept = kept + np.array([[earlier], [0], [0]]) if earlier else kept
+                reached = max(reached, int(kept[0].max(initial=-1)) + 1)
+                parts.setdefault(name, []).append(kept)
+            earlier = reached
+    joined = {name: _joined(each) for name, each in parts.items()}
+    by_step = not any(np.isnan(rows[1]).any() for rows in joined.values())
+    return "step" if by_step else "report", {name: Series(rows[int(by_step)], rows[2]) for name, rows in joined.items()}
+
+
+def thinned(series: Series, spans: int) -> Series:
+    """The ends, and of each span its lowest and highest value and the first that is no number."""
+    x, y = series
+    if (x[1:] < x[:-1]).any():
+        order = np.argsort(x, kind="stable")
+        x, y = x[order], y[order]
+    if len(x) <= 2 * spans:
+        return Series(x, y)
+    width = -(-len(y) // spans)
+    table = np.pad(y, (0, -len(y) % width), "edge").reshape(-1, width)
+    finite, starts = np.isfinite(table), np.arange(len(table)) * width
+    chosen = [np.where(finite, table, np.inf).argmin(1), np.where(finite, table, -np.inf).argmax(1), finite.argmin(1)]
+    kept = np.unique(np.minimum(np.concatenate([[0, len(y)], *(starts + each for each in chosen)]), len(y) - 1))
+    return Series(x[kept], y[kept])

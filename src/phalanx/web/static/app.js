@@ -1,0 +1,76 @@
+import { Button, Dialog, Empty, Icon, Note, html, render, useEffect, useLayoutEffect, useState } from "./parts.js";
+import { Compare } from "./pages/compare.js";
+import { Create } from "./pages/create.js";
+import { Job } from "./pages/job.js";
+import { Jobs } from "./pages/jobs.js";
+import { Secrets } from "./pages/secrets.js";
+import { Storage } from "./pages/storage.js";
+import { Targets } from "./pages/targets.js";
+
+const PAGES = { jobs: Jobs, job: Job, compare: Compare, create: Create, storage: Storage, secrets: Secrets, targets: Targets };
+const MENU = [["jobs", "Jobs", "jobs"], ["create", "Create job", "plus"], ["storage", "Storage", "folder"], ["secrets", "Secrets", "lock"], ["targets", "Targets", "server"]];
+const root = document.documentElement;
+
+function route() {
+  const address = new URL(location.hash.slice(1) || "/jobs", location.origin);
+  const [page, ...parts] = address.pathname.slice(1).split("/");
+  return { page: page || "jobs", parts, query: Object.fromEntries(address.searchParams) };
+}
+
+function useEvent(name, listener) {
+  useLayoutEffect(() => addEventListener(name, listener), []);
+}
+
+function switchTheme() {
+  const isDark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  localStorage.theme = root.dataset.theme = isDark ? "light" : "dark";
+  dispatchEvent(new Event("theme"));
+}
+
+function Locked() {
+  function unlock(event) {
+    event.preventDefault();
+    localStorage.token = new FormData(event.target).get("token").trim().replace(/.*token=/, "").replace(/[^\w-]/g, "");
+    location.reload();
+  }
+  return html`<main><${Empty} icon="lock" title="This dashboard needs its token">
+    <p>Open the link that <code>phalanx ui</code> printed, or paste it here.</p>
+    <form class="bar" onSubmit=${unlock}><input name="token" type="password" aria-label="Token" required /><button class="primary">Open</button></form>
+  <//></main>`;
+}
+
+function App() {
+  const [{ page, parts, query }, setRoute] = useState(route);
+  const [locked, setLocked] = useState(!localStorage.token);
+  const [told, setTold] = useState([]);
+  const [question, setQuestion] = useState();
+  useEvent("hashchange", () => setRoute(route()));
+  useEvent("locked", () => setLocked(true));
+  useEvent("tell", (event) => setTold((old) => [...old.slice(-3), event.detail]));
+  useEvent("ask", (event) => setQuestion(event.detail));
+  useEvent("keydown", (event) => {
+    const search = document.querySelector(".search");
+    if (event.key !== "/" || !search || event.target.closest("input, textarea, select")) return;
+    event.preventDefault();
+    search.focus();
+  });
+  useEffect(() => document.querySelector("main").focus({ preventScroll: true }), [page, parts[0]]);
+  if (locked) return html`<${Locked} />`;
+  const Page = Object.hasOwn(PAGES, page) ? PAGES[page] : () => html`<${Empty} icon="cross" title="There is no such page" />`;
+  const section = ["job", "compare"].includes(page) ? "jobs" : page;
+  return html`
+    <nav class="menu" aria-label="Pages">
+      <span class="brand"><img src="/static/icon.svg" alt="" />Phalanx</span>
+      ${MENU.map(([name, text, icon]) => html`<a href="#/${name}" aria-current=${name === section ? "page" : null}><${Icon} name=${icon} />${text}</a>`)}
+      <a class="last" href="/docs" target="_blank"><${Icon} name="code" />API</a>
+      <${Button} icon="theme" act=${switchTheme}>Light or dark<//>
+    </nav>
+    <main tabindex="-1"><${Page} key=${`${page}/${parts[0]}`} parts=${parts} query=${query} /></main>
+    <div class="told">
+      ${told.map((each) => html`<div><${Note} ...${each} /><${Button} icon="cross" kind="quiet" label="Dismiss" act=${() => setTold(told.filter((other) => other !== each))} /></div>`)}
+    </div>
+    ${question && html`<${Dialog} ...${question} kind="danger" onSubmit=${() => question.answer(true)} onClose=${() => (question.answer(false), setQuestion())}><p>${question.text}</p><//>`}`;
+}
+
+if (localStorage.theme) root.dataset.theme = localStorage.theme;
+render(html`<${App} />`, document.body);

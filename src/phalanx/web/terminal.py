@@ -1,0 +1,66 @@
+"""`phalanx shell` on a real terminal, joined to a WebSocket."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
+from ptyprocess import PtyProcess, PtyProcessError
+
+router = APIRouter()
+_Size = Annotated[int, Query(ge=1, le=2000)]
+
+
+@router.websocket("/runs/{run_id}/terminal")
+async def terminal(socket: WebSocket, run_id: str, node: int = 0, rows: _Size = 24, columns: _Size = 80) -> None:
+    """Binary messages are keys and output. A text message, `[ROWS, COLUMNS]`, resizes."""
+    await socket.accept("phalanx" if socket.scope["subprotocols"] else None)
+    # Not `-m`, which would put the current folder's files ahead of ours.
+    start = "import sys; del sys.path[0]; from phalanx.cli.main import main; main()"
+    command = [sys.executable, "-c", start, "shell", f"--node={node}", "--", run_id]
+    env = os.environ | {"TERM": "xterm-256color"}
+    process = await asyncio.to_thread(PtyProcess.spawn, command, env=env, dimensions=(rows, columns))
+    os.set_blocking(process.fd, False)
+    pumps = [asyncio.create_task(each(socket, process)) for each in (_show, _type)]
+    try:
+        await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for pump in pumps:
+            pump.cancel()
+        await asyncio.gather(*pumps, return_exceptions=True)
+        with contextlib.suppress(PtyProcessError):
+            await asyncio.to_thread(process.close)
+    with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+        await socket.close()
+
+
+async def _show(socket: WebSocket, process: Any) -> None:
+    loop = asyncio.get_running_loop()
+    while output := await _when_ready(loop.add_reader, loop.remove_reader, process.fd, os.read, 65536):
+        await socket.send_bytes(output)
+
+
+async def _type(socket: WebSocket, process: Any) -> None:
+    loop = asyncio.get_running_loop()
+    while (message := await socket.receive())["type"] == "websocket.receive":
+        if message.get("text"):
+            process.setwinsize(*json.loads(message["text"]))
+        keys = message.get("bytes")
+        while keys:
+            keys = keys[await _when_ready(loop.add_writer, loop.remove_writer, process.fd, os.write, keys) :]
+
+
+async def _when_ready(watch: Any, unwatch: Any, descriptor: int, act: Callable[..., Any], argument: object) -> Any:
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return act(descriptor, argument)
+        ready = asyncio.Event()
+        watch(descriptor, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            unwatch(descriptor)
