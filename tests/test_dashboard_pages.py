@@ -128,6 +128,23 @@ def test_a_failed_job_is_explained_resumed_cloned_and_compared_with_all_text_kep
     expect(page.locator(".differs", has_text="nodes").locator("td")).to_have_text(["3", "2"])
 
 
+def test_an_upload_asks_about_each_name_that_is_taken_and_a_failed_download_is_told(user, page):
+    visit(page, "Storage")
+    expect(page.get_by_text("Nothing here")).to_be_visible()
+    for name in "ab":
+        user.phalanx("storage", "upload", user.write(name, "old"))
+    with page.expect_file_chooser() as chooser:
+        click(page, "Upload")
+    chooser.value.set_files([user.project / user.write(name, "new") for name in "abc"])
+    page.get_by_role("dialog", name="Replace a?").get_by_text("Back").click()
+    page.get_by_role("dialog", name="Replace b?").get_by_role("button", name="Replace").click()
+    expect(page.get_by_text("3 items under")).to_be_visible()
+    assert [(user.storage / name).read_text() for name in "abc"] == ["old", "new", "new"]
+    (user.storage / "c").unlink()
+    click(page, "Download c")
+    expect(page.get_by_role("alert")).to_contain_text("There is no /c")
+
+
 def test_the_routes_are_shown_and_a_browser_without_the_token_is_asked_for_it(page):
     origin, token = page.evaluate("[location.origin, localStorage.token]")
     page.goto(f"{origin}/docs")

@@ -77,6 +77,7 @@ def test_pages_may_run_only_the_dashboards_own_scripts(ui):
 def test_a_download_is_never_rendered_and_its_ticket_opens_only_it_once(ui):
     path = quote('/pages/a"; b=ü.html')
     assert ui.request("PUT", f"/api/storage/local?path={path}", body=b"<script>").status == 200
+    assert ui.request("PUT", f"/api/storage/local?path={path}", body=b"other").status == 409
     link = ui.call("POST", f"/tickets?url={quote(f'/api/storage/local/download?path={path}')}")["url"]
     stranger = {"Authorization": ""}
     assert ui.request("GET", f"/api/secrets?{link.partition('?')[2]}", stranger).status == 401
@@ -131,7 +132,7 @@ def test_curves_leave_out_what_was_redone_and_csv_cells_are_no_formulas(ui):
         attempt.metrics_file(0).write_text("".join(json.dumps(each) + "\n" for each in reports) + '{"torn')
     attempt.training_file(0).write_text('{"event": "began", "reports": 2, "step": 2, "time": 0}\n')
     drawn = ui.call("GET", f"/runs/{job.id}/metrics")["metrics"]
-    assert drawn == {"loss": {"x": [0, 1, 2, 3], "y": [5, 4, None, 2.5], "count": 4, "not_finite": 1}}
+    assert drawn == {"loss": {"x": [0, 1, 2, 3], "y": [5, 4, None, 2.5], "count": 4, "not_finite": 1, "last": 2.5}}
     header, first, *_ = ui.request("GET", f"/api/runs/{job.id}/metrics.csv").data.decode().splitlines()
     assert (header.endswith(",'=a"), first.endswith(",'@b")) == (True, True)
 
@@ -163,6 +164,15 @@ def test_the_equal_command_line_asks_for_the_same_job(ui):
     assert planned["job"] == ui.call("GET", f"/runs/{job.id}")["job"]
     assert (planned["name"], planned["job"]["launcher"]) == ("-it's", "node")
     assert ui.call("POST", "/specs?plan=1", ui.call("GET", f"/runs/{job.id}/clone"))["launcher"] == "node"
+
+
+def test_an_uploaded_script_runs_once_a_rank_and_its_coloured_lines_are_found(ui):
+    ui.request(
+        "PUT", "/api/storage/local?path=/code/run", body=b"#!/bin/sh\nprintf '\\033[31mrank\\033[0m %s\\n' $RANK"
+    )
+    (job := ui.create(command="# train\n./run", code="storage:/code", procs_per_node=2)).wait()
+    with open_socket(ui, f"/runs/{job.id}/logs?q=rank%201") as logs:
+        assert [line["rank"] for line in json.loads(logs.recv())["lines"]] == [1]
 
 
 def test_runs_are_searched_filtered_and_grouped(ui):

@@ -14,6 +14,7 @@ from phalanx.record.logline import BAR, TEXT_START, LogLine, stamp
 from phalanx.runs.run import Run
 
 _LOG_NAME = re.compile(r"(rank|node|setup)-(\d+)\.log")
+_COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 _CHUNK = 256 * 1024
 
 
@@ -143,8 +144,8 @@ class LogReader:
     def _matching(self, batch: list[bytes], start: int) -> list[bytes]:
         if not self._wanted:
             return batch
-        is_among = self._wanted in b"".join(batch).lower()
-        return [raw for raw in batch if self._wanted in raw[start:].lower()] if is_among else []
+        is_among = self._wanted in _COLOUR.sub(b"", b"".join(batch)).lower()
+        return [raw for raw in batch if self._wanted in _COLOUR.sub(b"", raw[start:]).lower()] if is_among else []
 
     def _read_batch(self, path: Path) -> list[bytes]:
         # Opened anew for each batch, since a run can have more logs than a process may have open files.

@@ -55,6 +55,9 @@ class Area:
         listed = (each for each in inside if posixpath.basename(each["name"]) not in (_FOLDER_MARK, ""))
         return sorted(map(self._entry, listed))
 
+    def has(self, path: str) -> bool:
+        return bool(self.files.exists(self._full(path)))
+
     def mkdir(self, path: str) -> None:
         if self.files.isfile(full := self._full(path)):
             raise PhalanxError(f"{path} is a file in {self.name}. Choose another name.")

@@ -37,7 +37,8 @@ def metrics(
     drawn = {}
     for name, (x, y) in found.items():
         within = slice(None) if start is None or end is None else (x >= start) & (x <= end)
-        drawn[name] = _drawn(Series(x[within], y[within]))
+        last = [value if math.isfinite(value) else str(value) for value in y[-1:].tolist()]
+        drawn[name] = _drawn(Series(x[within], y[within])) | {"last": next(iter(last), None)}
     return Reply({"axis": axis, "rank": rank, "ranks": ranks, "metrics": drawn})
 
 

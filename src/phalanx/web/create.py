@@ -72,7 +72,8 @@ def clone(run: NamedRun) -> Reply:
     # Its paths were typed in a folder that the dashboard is not in.
     values = spec | {"name": run.name, "on": run.target.name, "launcher": job.launcher}
     values |= {"links": [f"{name}={source}" for name, source in job.links.items()], "datasets": job.datasets}
-    values["code"] = spec.get("code") or f"run:{run.id}"
+    if (spec.get("code") or "run:").startswith("run:"):
+        values["code"] = f"run:{run.id}"
     values["command"] = spec["command"] if isinstance(spec["command"], str) else shlex.join(job.command)
     values["environment"] = spec.get("environment") and job.environment
     values = {key: value for key, value in values.items() if value not in (None, [], {})}
@@ -102,9 +103,10 @@ def _is_a_script(command: str | list[str]) -> bool:
     """Such a command is written for a node, and starts its own ranks."""
     words = commands.to_arguments(command)
     in_shell = tuple(words[:-1]) == tuple(IN_SHELL)
-    return commands.is_launcher(words[-1].split() if in_shell else words) or (
-        in_shell and "\n" in words[-1].replace("\\\n", "").strip()
-    )
+    lines = [line for line in words[-1].replace("\\\n", "").splitlines() if line.strip()[:1] not in ("", "#")]
+    if in_shell and lines:
+        return len(lines) > 1 or commands.is_launcher(lines[0].split())
+    return commands.is_launcher(words)
 
 
 def _field(key: str, given: Json) -> str:

@@ -28,6 +28,10 @@ _Opener = Callable[[], contextlib.AbstractContextManager[Area]]
 _Kind = Literal["outputs", "checkpoints"]
 
 
+class _Taken(PhalanxError):
+    status = 409
+
+
 @router.get("/storage/{target}")
 def list_storage(target: str, path: str = "/") -> Reply:
     return _list(lambda: storage(target), (target, path), target, path)
@@ -48,10 +52,10 @@ def make_folder(target: str, path: str) -> Reply:
 
 
 @router.put("/storage/{target}")
-async def upload(request: Request, target: str, path: str) -> Reply:
-    """The body is the file. It gets its name only when it is whole, and replaces one of that name."""
+async def upload(request: Request, target: str, path: str, replace: bool = False) -> Reply:
+    """The body is the file. It gets its name only when it is whole; 409 means that the name is taken."""
     try:
-        await store(target, path, request.stream())
+        await store(target, path, request.stream(), replace)
     except ClientDisconnect:
         raise PhalanxError("The upload was cut short, so nothing was stored.") from None
     return Reply({})
@@ -90,13 +94,17 @@ def storage(target: str) -> contextlib.AbstractContextManager[Area]:
     return open_area(targets.find(target))
 
 
-async def store(target: str, path: str, content: AsyncIterator[bytes]) -> None:
+async def store(target: str, path: str, content: AsyncIterator[bytes], replace: bool) -> None:
     inner = relative(path)
     if not inner.name:
         raise PhalanxError("Give the file a name, as in /demo/train.py.")
 
     def put(file: Path) -> None:
+        with file.open("rb") as start:  # A browser tells no file's mode.
+            file.chmod(0o777 if start.read(2) == b"#!" else 0o666)
         with storage(target) as area:
+            if not replace and area.has(path):
+                raise _Taken(f"{path} exists. Add replace=true to replace it.")
             area.upload(file, f"{inner.parent}/")
 
     with tempfile.TemporaryDirectory(prefix="phalanx-upload-") as folder:

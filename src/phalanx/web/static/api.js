@@ -46,6 +46,11 @@ export function upload(path, file, onProgress) {
 }
 
 export async function download(path) {
+  // A browser shows no reason for a download that fails, so its start is tried here.
+  const trial = new AbortController();
+  const response = await fetch(`/api${path}`, { headers: authorization(), signal: trial.signal });
+  if (!response.ok) throw refusal(response.status, await response.json().catch(() => null));
+  trial.abort();
   const ticket = await call("POST", url("/tickets", { url: `/api${path}` }));
   Object.assign(document.createElement("a"), { href: ticket.url, download: "" }).click();
 }

@@ -47,7 +47,7 @@ function App() {
   useEvent("hashchange", () => setRoute(route()));
   useEvent("locked", () => setLocked(true));
   useEvent("tell", (event) => setTold((old) => [...old.slice(-3), event.detail]));
-  useEvent("ask", (event) => setQuestion(event.detail));
+  useEvent("ask", (event) => setQuestion({ ...event.detail, key: event.timeStamp + Math.random() }));
   useEvent("keydown", (event) => {
     const search = document.querySelector(".search");
     if (event.key !== "/" || !search || event.target.closest("input, textarea, select")) return;
@@ -69,7 +69,7 @@ function App() {
     <div class="told">
       ${told.map((each) => html`<div><${Note} ...${each} /><${Button} icon="cross" kind="quiet" label="Dismiss" act=${() => setTold(told.filter((other) => other !== each))} /></div>`)}
     </div>
-    ${question && html`<${Dialog} ...${question} kind="danger" onSubmit=${() => question.answer(true)} onClose=${() => (question.answer(false), setQuestion())}><p>${question.text}</p><//>`}`;
+    ${question && html`<${Dialog} ...${question} kind="danger" onSubmit=${() => question.answer(true)} onClose=${() => (question.answer(false), setQuestion((now) => (now === question ? null : now)))}><p>${question.text}</p><//>`}`;
 }
 
 if (localStorage.theme) root.dataset.theme = localStorage.theme;

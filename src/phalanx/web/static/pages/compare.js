@@ -17,7 +17,7 @@ function Comparison({ ids }) {
   const [range, setRange] = useState({});
   const answers = ids.map((id) => useAnswer(`/runs/${id}`, 4));
   const reports = ids.map((id) => useAnswer(url(`/runs/${id}/metrics`, range), 4, { keep: true }).data);
-  const header = html`<header><h1>Compare</h1></header>`;
+  const header = html`<header><h1>Compare</h1>${"start" in range && html`<button onClick=${() => setRange({})}>Zoom out</button>`}</header>`;
   const missing = answers.find((answer) => !answer.data);
   if (missing) return html`${header}<${Pending} of=${missing} />`;
   const runs = answers.map((answer) => answer.data);
@@ -34,7 +34,7 @@ function Comparison({ ids }) {
       <tbody>
         <tr><th>state</th>${runs.map((run) => html`<td><${Badge} state=${run.state} /></td>`)}</tr>
         <tr><th>time</th>${runs.map((run) => html`<td>${took(run)}</td>`)}</tr>
-        ${names.map((name) => html`<tr><th>last ${name}</th>${reports.map((each) => html`<td>${number(each?.metrics[name]?.y.at(-1))}</td>`)}</tr>`)}
+        ${names.map((name) => html`<tr><th>last ${name}</th>${reports.map((each) => html`<td>${number(each?.metrics[name]?.last)}</td>`)}</tr>`)}
         ${keys.toSorted((a, b) => differs(b) - differs(a)).map((key) => html`<tr class=${differs(key) ? "differs" : ""}><th>${key}</th>${settings.map((each) => html`<td><code>${each[key] ?? "–"}</code></td>`)}</tr>`)}
       </tbody>
     </table></div>

@@ -96,7 +96,7 @@ function Form({ start }) {
             ${text("name", "Name", { placeholder: "From the command" })}
             ${choice("on", "Target", [...new Set([...targets.map((each) => each.name), draft.on])], null, { node_group: "", partition: "", shape: "" })}
             ${(groups.length > 0 || draft[groupKey]) && choice(groupKey, "Node group", withOwn(groupKey, groups.map((pool) => pool.name)))}
-            ${(Object.keys(target.shapes ?? {}).length > 0 || draft.shape) && choice("shape", "Shape", withOwn("shape", Object.keys(target.shapes ?? {})))}
+            ${target.backend === "lepton" ? text("shape", "Shape", { placeholder: target.defaults.shape ?? "gpu.8xh100-80gb" }) : (Object.keys(target.shapes ?? {}).length > 0 || draft.shape) && choice("shape", "Shape", withOwn("shape", Object.keys(target.shapes ?? {})))}
           </div>
           <div class="fields three">
             ${count("nodes", "Workers", "1")}${count("gpus_per_node", "GPUs on each", "Default")}${count("procs_per_node", "Ranks on each", "One a GPU")}

@@ -7,6 +7,7 @@ import { Logs } from "./logs.js";
 import { Overview, Why } from "./overview.js";
 import { Terminal } from "./terminal.js";
 
+const NEEDS = { stacks: "stacks", files: "files", terminal: "shell" };
 const TABS = { overview: Overview, logs: Logs, metrics: Metrics, stacks: Stacks, files: Files, terminal: Terminal };
 
 export function Job({ parts: [id, tab = "overview"], query }) {
@@ -48,7 +49,7 @@ export function Job({ parts: [id, tab = "overview"], query }) {
     ${!run.cause && html`<${Note} kind=${run.state === "unknown" ? "warn" : "calm"} text=${run.reason} />`}
     <${Why} run=${run} brief=${Tab !== Overview} />
     <nav class="tabs" aria-label="Job">
-      ${Object.keys(TABS).map((name) => html`<a href="#/job/${id}/${name}" aria-current=${TABS[name] === Tab ? "page" : null}>${name[0].toUpperCase() + name.slice(1)}</a>`)}
+      ${Object.keys(TABS).filter((name) => !run.cannot[NEEDS[name]]).map((name) => html`<a href="#/job/${id}/${name}" aria-current=${TABS[name] === Tab ? "page" : null}>${name[0].toUpperCase() + name.slice(1)}</a>`)}
     </nav>
     ${Tab !== Terminal && html`<${Tab} run=${run} query=${query} />`}
     ${hasTerminal && html`<div key="terminal" hidden=${Tab !== Terminal}><${Terminal} run=${run} isShown=${Tab === Terminal} /></div>`}`;

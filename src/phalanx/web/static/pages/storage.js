@@ -15,11 +15,14 @@ export function Storage({ query: { on = "local", path = "/" } }) {
 
   async function send(files) {
     for (const file of files) {
-      const isThere = listing.data?.entries.some((entry) => nameOf(entry) === file.name);
-      if (isThere && !(await confirm({ title: `Replace ${file.name}?`, text: "This folder has one of that name.", action: "Replace" }))) continue;
       const note = (share) => setUploads((old) => ({ ...old, [file.name]: share }));
-      note(0);
-      await upload(url(route, { path: inside(file.name) }), file, note).catch((error) => tell(error.message));
+      const put = (replace) => (note(0), upload(url(route, { path: inside(file.name), replace }), file, note));
+      async function askToReplace(error) {
+        if (error.status !== 409) throw error;
+        if (await confirm({ title: `Replace ${file.name}?`, text: "This folder has one of that name.", action: "Replace" })) await put(true);
+      }
+      const isListed = listing.data?.entries.some((entry) => nameOf(entry) === file.name);
+      await (isListed ? askToReplace({ status: 409 }) : put(false).catch(askToReplace)).catch((error) => tell(error.message));
       setUploads(({ [file.name]: _, ...others }) => others);
       listing.again();
     }
