@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from phalanx.experiment.executors import (
         Executor,
         KubernetesExecutor,
+        LeptonExecutor,
         LocalExecutor,
         LocalTunnel,
         RayExecutor,
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 _MODULES = {
     "errors": "PhalanxError RunFailed",
     "experiment.configs": "CheckpointConfig FailureConfig RunConfig ScalingConfig",
-    "experiment.executors": "Executor KubernetesExecutor LocalExecutor LocalTunnel RayExecutor SlurmExecutor SSHTunnel",
+    "experiment.executors": "Executor KubernetesExecutor LeptonExecutor LocalExecutor RayExecutor SlurmExecutor "
+    "LocalTunnel SSHTunnel",
     "experiment.experiment": "Experiment run",
     "experiment.result": "Result",
     "experiment.tasks": "Partial Script",
@@ -40,6 +42,7 @@ __all__ = [
     "Experiment",
     "FailureConfig",
     "KubernetesExecutor",
+    "LeptonExecutor",
     "LocalExecutor",
     "LocalTunnel",
     "Partial",

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from phalanx.agent.lepton import variables as lepton_variables
 from phalanx.agent.slurm import variables as slurm_variables
 from phalanx.record.folder import Attempt, Launch
 from phalanx.record.job import Job
@@ -65,6 +66,8 @@ def for_node(inherited: Mapping[str, str], launch: Launch, job: Job, placement: 
     env = {**inherited, **job.env}
     if job.storage:
         env.setdefault("PHALANX_STORAGE", job.storage)
+    if job.lepton_env:
+        env |= lepton_variables.for_node(job, launch.run, placement.node)
     if job.cpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
     ranks_on_host = job.procs_per_node * placement.nodes_on_host

@@ -15,6 +15,7 @@ from phalanx.agent.children import Child
 from phalanx.agent.context import Context, NodeFault
 from phalanx.agent.crew import Crew
 from phalanx.agent.frameworks.base import Framework, Meeting
+from phalanx.agent.lepton import variables as lepton_variables
 from phalanx.agent.probes import Probe, Probes
 from phalanx.agent.readiness import Readiness
 from phalanx.agent.wire import Wire, WireError
@@ -110,6 +111,9 @@ class Node:
             self._work = self._spawn(self._assemble(Meeting(*order["meeting"])))
         elif order["type"] == "start" and self._attempt and self._crew:
             self._attempt_env = environment.for_attempt(self._attempt.number, order["address"], order["port"])
+            if self._context.job.lepton_env:
+                self._attempt_env["LEPTON_JOB_FAILURE_COUNT"] = str(order["restarts"])
+                lepton_variables.name_workers(self._context.scratch, self._ready.env, order["addresses"])
             starting = self._crew.start(self._attempt_env, order["restarts"], order["store_hosted"], order["offers"])
             self._work = self._spawn(starting)
         elif order["type"] == "stacks":

@@ -52,6 +52,10 @@ elif role == "ray-lookout":
     from phalanx.agent.ray import lookout
 
     sys.exit(lookout.main())
+elif role == "lepton-worker":
+    from phalanx.agent.lepton import worker
+
+    sys.exit(worker.main(Launch.at(launch_dir)))
 elif role == "pod":
     from phalanx.agent import pod
 

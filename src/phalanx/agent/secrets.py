@@ -23,9 +23,11 @@ class Secrets(NamedTuple):
 
 def load(launch: Launch) -> Secrets:
     """Empty if the file is gone."""
+    if (job := launch.job()).secrets_in_environment:
+        return Secrets({name: os.environ[name] for name in job.secrets if name in os.environ})
     stored = read_json(launch.secrets_file) or {}
     if "folder" in stored:  # The platform keeps the values, and shows each as a file.
-        files = (Path(stored["folder"], variable) for variable in launch.job().secrets)
+        files = (Path(stored["folder"], variable) for variable in job.secrets)
         return Secrets({file.name: os.fsdecode(file.read_bytes()).rstrip("\r\n") for file in files if file.exists()})
     return Secrets(stored.get("env", {}), stored.get("registry_login"))
 

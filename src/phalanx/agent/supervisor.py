@@ -310,10 +310,12 @@ class Supervisor:
         self._enter(Phase.RUNNING)
         self._quiet.restart_clock(self._now)
         first, offers = self._members[0].ready or {}, [m.offer for _, m in sorted(self._members.items()) if m.offer]
+        addresses = [self._own_address(node) for node in sorted(self._members) if self._job.lepton_env]
         for node in sorted(self._members):
             self._effects.send(
                 node,
                 "start",
+                addresses=addresses,
                 address=self._leader_address(node),
                 port=first["port"],
                 store_hosted=first["hosts_store"],

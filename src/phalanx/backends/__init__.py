@@ -8,7 +8,7 @@ from phalanx.errors import PhalanxError
 if TYPE_CHECKING:
     from phalanx.backends.base import Backend, Place
 
-KINDS = ("local", "slurm", "kubernetes", "ray")
+KINDS = ("local", "slurm", "kubernetes", "ray", "lepton")
 
 
 @functools.cache
@@ -30,4 +30,8 @@ def at(place: "Place") -> "Backend":
         from phalanx.backends.ray.backend import RayBackend
 
         return RayBackend(place)
+    if place.backend == "lepton":
+        from phalanx.backends.lepton.backend import LeptonBackend
+
+        return LeptonBackend(place)
     raise PhalanxError(f"This Phalanx has no backend named {place.backend}. Upgrade it.")

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from phalanx.agent.secrets import Secrets
     from phalanx.job.spec import JobSpec
 
+PREFIX = "px"
+
 
 class Place(NamedTuple):
     """All that is needed to find a run again. It is stored with the run, which so outlives its target."""
@@ -38,7 +41,7 @@ class Place(NamedTuple):
     @property
     def is_remote(self) -> bool:
         """Whether the nodes have other files than this machine."""
-        return bool(self.host) or self.backend == "kubernetes"
+        return bool(self.host) or self.backend in ("kubernetes", "lepton")
 
 
 class Rejected(PhalanxError):
@@ -113,6 +116,10 @@ class Backend(ABC):
     """The shortest pause between two looks at a run."""
     runs_in_pods = False
     """Every job needs an image, and may name the cluster's own secrets and volumes."""
+    has_own_names = False
+    """Shapes and mounts are the platform's, and are passed on as they were typed."""
+    cannot: Mapping[str, str] = {}
+    """Of "files", "shell" and "stacks": those that it lacks, each with why."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -121,6 +128,14 @@ class Backend(ABC):
     def folder(self, run_id: str) -> RunFolder:
         """A run's folder as its nodes see it."""
         return RunFolder(Path(self.place.run_root or runs_dir()) / run_id)
+
+    def require(self, feature: str) -> None:
+        if why := self.cannot.get(feature):
+            raise PhalanxError(f"{why[0].upper()}{why[1:]}.")
+
+    def keeps_secret(self, name: str) -> bool:
+        """Whether it is the platform's own, and not one that was saved here."""
+        return False
 
     @abstractmethod
     def pools(self) -> list[Pool]: ...
@@ -132,6 +147,30 @@ class Backend(ABC):
     @abstractmethod
     def stage(self, plan: Plan, draft: Launch, say: Callable[[str], None]) -> None:
         """Take a complete draft to where the nodes will look for it, unless it is about to be renamed there."""
+
+    def complete(self, plan: Plan, twin: Plan | None, secrets: "Secrets") -> None:
+        """Give a launch that is in place its secrets, and the code of a twin that was staged before it."""
+        there = plan.launch
+        if twin:
+            names = [each.name for each in (there.code_archive, there.runtime_dir, there.reserve_file)]
+            self.host.ask("share", source=str(twin.launch.path), folder=str(there.path), names=names)
+        if there.number > 1:
+            self.host.ask("remove", path=str(there.run.launch(there.number - 1).secrets_file))
+        if any(secrets) or plan.job.secrets:
+            content = json.dumps(self.secrets_on_file(secrets)).encode()
+            self.host.ask("write", path=str(there.secrets_file), offset=0, data=content)
+
+    def discard(self, launch: Launch) -> None:
+        """Undo the staging of a launch that no scheduler has."""
+        for path in (launch.secrets_file, (launch.run if launch.number == 1 else launch).path):
+            self.host.ask("remove", path=str(path))
+
+    def remove(self, run: RunFolder) -> str | None:
+        """Delete an ended run where its nodes kept it. Returns what had to stay."""
+        there = self.folder(run.id)
+        for path in (*(there.launch(each.number).secrets_file for each in run.launches()), there.path):
+            self.host.ask("remove", path=str(path))
+        return None
 
     @abstractmethod
     def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
@@ -202,6 +241,12 @@ class Backend(ABC):
             raise PhalanxError(
                 f"{outage} Run {run} may or may not be queued: `phalanx status {run}` will tell."
             ) from None
+
+
+def launch_name(run_name: str | None, launch: Launch, longest_part: int) -> str:
+    """A name that is also a DNS label."""
+    part = re.sub(r"[^a-z0-9]+", "-", (run_name or "").lower())[:longest_part].strip("-")
+    return "-".join(filter(None, [PREFIX, part, launch.run.id, str(launch.number)]))
 
 
 def has_result(run: RunFolder) -> bool:

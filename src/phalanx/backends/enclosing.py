@@ -1,5 +1,6 @@
 """Choosing the program that gives a job its image and mounts, and readying them before it is queued."""
 
+import contextlib
 import os
 import shlex
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ _LOOK_FOR_PYXIS = f"srun --help 2>&1 | grep -q -e --container-image && echo {com
 def choose(host: Host, job: Job, launch: Launch, tools: Sequence[str]) -> Job:
     """`tools` are those that can run an image here, the best first."""
     if not (job.image or job.mounts):
+        with contextlib.suppress(PhalanxError):  # Without it, only the workers' host names are missing.
+            return replace(job, enclosure=_bubblewrap(host)) if job.lepton_env else job
         return job
     if not job.image:
         return replace(job, enclosure=_bubblewrap(host))

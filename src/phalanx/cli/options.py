@@ -98,7 +98,7 @@ SHAPE = {
     "partition": Partition,
     "constraint": _one("FEATURES", "Slurm's constraint."),
     "sbatch": _many("OPTION", "Any other sbatch option, as in --sbatch=--exclusive."),
-    "node_group": _one("NAME|LABEL=VALUE", "Kubernetes: the nodes to run on, whose taint is tolerated."),
+    "node_group": _one("NAME|LABEL=VALUE", "Kubernetes and Lepton: the nodes to run on."),
     "node_selector": _many("LABEL=VALUE", "Kubernetes: a label that the nodes must have."),
     "tolerations": _many("KEY[=VALUE][:EFFECT]", "Kubernetes: a taint to tolerate.", "--toleration"),
     "resources": _many("NAME=AMOUNT", "Kubernetes and Ray: more for each node, as in rdma/hca=1.", "--resource"),
@@ -106,15 +106,17 @@ SHAPE = {
 }
 """What a node is made of."""
 SITE = {
-    "shape": _one("NAME", "A kind of node that `target shape` has saved."),
+    "shape": _one("NAME", "A kind of node that `target shape` has saved, or Lepton's."),
     "allocation_time": _one("TIME", "Ask for this much at a time, then save and queue again."),
     "account": Account,
     "qos": _one("NAME", "Slurm's QOS."),
-    "reservation": _one("NAME", "Slurm's reservation."),
+    "reservation": _one("NAME", "Slurm's or Lepton's reservation."),
     "exclude": _one("NODES", "Slurm's nodes to stay off."),
-    "priority": _one("CLASS", "Kubernetes: a priority class."),
+    "priority": _one("CLASS", "Kubernetes and Lepton: a priority class."),
     "service_account": _one("NAME", "Kubernetes: the pods' service account."),
     "queue": _one("NAME", "Kubernetes: Kueue's local queue."),
+    "can_preempt": Annotated[bool | None, _option(None, "Lepton: it may displace other jobs.", "--can-preempt")],
+    "can_be_preempted": Annotated[bool | None, _option(None, "Lepton: it may be displaced.", "--can-be-preempted")],
 }
 
 

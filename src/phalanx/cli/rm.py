@@ -28,5 +28,6 @@ def rm(
             if force:
                 run.cancel(at_once=True)
                 run.wait(_STOP_TIMEOUT)
-            run.remove(even_if_unreachable=force)
+            if left := run.remove(even_if_unreachable=force):
+                terminal.notice(left)
         print(f"Removed {run.id} ({run.name})")

@@ -75,6 +75,9 @@ def run(
     slurm_variables: Annotated[
         bool | None, typer.Option("--slurm-variables", help="Give ranks the SLURM_ variables of srun's tasks.")
     ] = None,
+    lepton_env: Annotated[
+        bool | None, typer.Option("--lepton-env", help="Give nodes the LEPTON_ variables and host names.")
+    ] = None,
     sweep: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=A,B", help="One run for each value, as {NAME} or else --NAME=A. Repeatable."),

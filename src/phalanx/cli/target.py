@@ -1,6 +1,6 @@
 import contextlib
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -9,9 +9,6 @@ from phalanx.console import terminal
 from phalanx.errors import PhalanxError
 from phalanx.record.files import Json
 from phalanx.record.words import duration
-
-if TYPE_CHECKING:
-    pass
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Save, list and try places to run.")
 _Name = Annotated[str, typer.Argument(metavar="NAME")]
@@ -22,7 +19,7 @@ _Name = Annotated[str, typer.Argument(metavar="NAME")]
 def add(
     ctx: typer.Context,
     target: _Name,
-    backend: Annotated[str, typer.Option(metavar="slurm|kubernetes|ray|local", help="What places the nodes.")],
+    backend: Annotated[str, typer.Option(metavar="slurm|kubernetes|ray|lepton|local", help="What places the nodes.")],
     host: Annotated[str | None, typer.Option(metavar="ALIAS", help="The login host, as ssh knows it.")] = None,
     volume: Annotated[
         str | None, typer.Option(metavar="PVC[:PATH]", help="Kubernetes: a claim that all pods share, at /volume.")
@@ -74,6 +71,13 @@ def add(
             storage = settings.Settings.of(place).on_volume(storage, "--storage")
     elif given := [name for name, value in cluster.items() if value]:
         raise PhalanxError(f"--{given[0].replace('_', '-')} is for --backend kubernetes. Remove it.")
+    elif backend == "lepton":
+        from phalanx.backends.lepton.backend import new_place
+
+        if host:
+            raise PhalanxError("Lepton is reached through `lep login`. Remove --host.")
+        place = new_place(run_root, python)
+        storage = storage or f"{place.run_root}/.storage"
     else:
         place = targets.checked_place(backend, host, run_root, python)
     if backend == "ray":

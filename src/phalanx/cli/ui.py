@@ -9,10 +9,13 @@ def ui(
     port: Annotated[
         int | None, typer.Option(metavar="N", min=0, max=65535, help="Default: 8642, or any free one.")
     ] = None,
+    lepton_api: Annotated[
+        str | None, typer.Option(metavar="TARGET", help="Also serve Lepton's API, so that `lep` runs jobs there.")
+    ] = None,
 ) -> None:
     """Serve the dashboard to one user, on this machine's loopback address."""
     try:
         from phalanx.web.server import serve
     except ModuleNotFoundError as error:
         raise PhalanxError(f"The dashboard needs {error.name}: pip install 'phalanx[ui]'.") from None
-    serve(port)
+    serve(port, lepton_api)

@@ -49,6 +49,8 @@ def headline(status: Status, stream: TextIO) -> str:
 
 
 def where_outputs(status: Status) -> str:
+    if "files" in status.cannot:
+        return f"{status.work_dir}, on {status.host}"
     return (
         f"{status.host}:{status.work_dir}\nfetch them with `phalanx pull {status.id}`"
         if status.host

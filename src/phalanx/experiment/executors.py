@@ -18,6 +18,7 @@ from phalanx.job.sbatch.notes import Notes, Weight
 from phalanx.job.sbatch.resources import Resources
 from phalanx.job.spec import build
 from phalanx.record.files import Json
+from phalanx.record.job import OF_HOST, OF_VOLUME
 
 _Self = TypeVar("_Self", bound="Executor")
 
@@ -240,6 +241,41 @@ class RayExecutor(Executor):
         return merged({key: value for key, value in values.items() if value}, Executor.keys(self))
 
 
+@dataclass(kw_only=True, slots=True)
+class LeptonExecutor(Executor):
+    """A saved target, or with `nemo_run_dir` the workspace that `lep` is logged in to. A mount may have a `from`."""
+
+    on: str = "lepton"
+    nemo_run_dir: str | None = None
+    resource_shape: str | None = None
+    node_group: str | None = None
+    nprocs_per_node: int | None = None
+    node_reservation: str | None = None
+    queue_priority: str | None = None
+    can_preempt: bool = False
+    can_be_preempted: bool = False
+
+    def target(self) -> Target:
+        from phalanx.backends.lepton.backend import new_place
+
+        target = targets.find(self.on)
+        if target.place.backend != "lepton":
+            raise PhalanxError(f"The target {self.on} is not Lepton. Use Executor(on={self.on!r}).")
+        if not self.nemo_run_dir:
+            return target
+        place = new_place(self.nemo_run_dir, target.place.python)
+        return replace(target, place=place, storage=target.storage or f"{place.run_root}/.storage")
+
+    def keys(self) -> Json:
+        values = {name: getattr(self, name) for name in ("node_group", "can_preempt", "can_be_preempted")}
+        values |= {"shape": self.resource_shape, "reservation": self.node_reservation, "priority": self.queue_priority}
+        values["procs_per_node"] = not self.gpus_per_node and self.nprocs_per_node
+        return merged({key: value for key, value in values.items() if value}, Executor.keys(self))
+
+    def _pull_secret(self) -> str | None:
+        return ",".join(_listed(self.image_pull_secrets))
+
+
 _SBATCH_FIELDS = (
     *("account", "partition", "qos", "time", "constraint", "exclude", "gres", "gpus_per_task", "cpus_per_task"),
     *("cpus_per_gpu", "mem", "mem_per_cpu", "mem_per_gpu", "exclusive", "comment"),
@@ -301,6 +337,15 @@ def _listed(value: Any) -> list[Any]:
 def _mount(mount: str | Mapping[str, Any]) -> str:
     if isinstance(mount, str):
         return mount
-    if not {"path", "mount_path"} <= mount.keys() <= {"path", "mount_path", "read_only"}:
-        raise PhalanxError(f'A mount has "path", "mount_path" and perhaps "read_only", not {shlex.join(mount)}.')
-    return f"{mount['path']}:{mount['mount_path']}{':ro' * bool(mount.get('read_only'))}"
+    mount = {key: value for key, value in mount.items() if key != "mount_options"} | dict(
+        mount.get("mount_options", {})
+    )
+    if not {"path", "mount_path"} <= mount.keys() <= {"path", "mount_path", "read_only", "from"}:
+        raise PhalanxError(
+            f'A mount has "path", "mount_path" and perhaps "from" and "read_only", not {shlex.join(mount)}.'
+        )
+    source = mount["path"]
+    if origin := mount.get("from"):  # As Lepton spells it.
+        volume = origin.rpartition(":")[2]
+        source = OF_HOST + source if origin == "node-local" else f"{OF_VOLUME}{volume}/{source.lstrip('/')}"
+    return f"{source}:{mount['mount_path']}{':ro' * bool(mount.get('read_only'))}"

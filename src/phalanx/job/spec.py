@@ -50,6 +50,7 @@ class JobSpec(BaseModel):
     environment: str | None = None
     requirements: str | None = None
     slurm_variables: bool = False
+    lepton_env: bool = False
     as_is: bool = False
     preload: _Names = []
     no_preload: bool = False
@@ -90,10 +91,13 @@ class JobSpec(BaseModel):
     service_account: str | None = None
     queue: str | None = None
     pod_patch: list[dict[str, Any]] = []
+    can_preempt: bool = False
+    can_be_preempted: bool = False
 
     SLURM_KEYS: ClassVar = (*_SITE_NAMES, "allocation_time", "sbatch")
     KUBERNETES_KEYS: ClassVar = (*_POD_NAMES, "node_selector", "tolerations", "resources", "pod_patch")
-    CLUSTER_KEYS: ClassVar = (*SLURM_KEYS, "gpu_type", "memory", "shape", *KUBERNETES_KEYS)
+    LEPTON_KEYS: ClassVar = ("can_preempt", "can_be_preempted")
+    CLUSTER_KEYS: ClassVar = (*SLURM_KEYS, *LEPTON_KEYS, "gpu_type", "memory", "shape", *KUBERNETES_KEYS)
 
     def without_use_for(self, keys: Sequence[str], who: str) -> list[str]:
         """A warning, if any of them is set."""

@@ -154,6 +154,26 @@ class Launch:
     def result_file(self) -> Path:
         return self.path / "result.json"
 
+    @property
+    def told_marker(self) -> Path:
+        return self.path / "told"
+
+    @property
+    def packet_file(self) -> Path:
+        return self.path / "packet.tar.gz"
+
+    @property
+    def lent_file(self) -> Path:
+        return self.path / "lent.json"
+
+    @property
+    def heard_file(self) -> Path:
+        return self.path / "heard.json"
+
+    @property
+    def ended_file(self) -> Path:
+        return self.path / "ended.json"
+
     def node_file(self, node: int) -> Path:
         return self.path / f"node-{node}.json"
 

@@ -44,6 +44,7 @@ class Job:
     environment: str | None = None
     requirements: str | None = None
     slurm_variables: bool = False
+    lepton_env: bool = False
     as_is: bool = False
     """The command is a batch script that goes to Slurm untouched, and no agent runs."""
     cpus_per_proc: int | None = None
@@ -55,6 +56,8 @@ class Job:
     datasets: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
     """For each variable, its secret's name."""
+    secrets_in_environment: bool = False
+    """The platform sets those variables itself."""
     mounts: list[Mount] = field(default_factory=list)
     image: str | None = None
     shm_size: str = "64G"

@@ -21,6 +21,7 @@ def open_area(target: Target) -> Iterator[Area]:
     """The target's own variables and secrets reach S3, so that it is set up once for client and jobs."""
     root = storage_root(target)
     if not root.startswith("s3://"):
+        backends.at(target.place).require("files")
         yield Area(HostFiles(backends.at(target.place).host), root)
         return
     files = s3.files(variables(target.defaults.get("env", {}), secret_names(target.defaults.get("secrets", []))))
@@ -37,6 +38,7 @@ def checkpoint_files(run: Run) -> tuple[Any, str]:
         return s3.files(variables(job.env, keys)), location.removeprefix("s3://")
     if "://" in location:
         return None, location
+    backend.require("files")
     location = os.path.join(backend.folder(run.id).work_dir, location)
     return HostFiles(backend.host), mount.on_host(location) if (mount := job.mounts_over(location)) else location
 

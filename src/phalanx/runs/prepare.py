@@ -20,7 +20,7 @@ from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError, about
 from phalanx.home import home, runs_dir
 from phalanx.job import commands
-from phalanx.job.spec import JobSpec, secret_names, with_defaults, with_shape
+from phalanx.job.spec import JobSpec, parse_mount, secret_names, with_defaults, with_shape
 from phalanx.record.files import Json
 from phalanx.record.job import Job
 from phalanx.record.outcome import State
@@ -105,7 +105,7 @@ def prepare_resume(run: Run, spec: JobSpec, update_code: bool, dry_run: bool = F
                 f"Run {run.id} follows {its.id} ({its.name}), which has not succeeded. Resume that first."
             )
     folder = run.backend.folder(run.id)
-    if run.backend.host.ask("absent", paths=[str(folder.token_file)]):
+    if "files" not in run.backend.cannot and run.backend.host.ask("absent", paths=[str(folder.token_file)]):
         raise PhalanxError(f"{run.backend.host.spell(folder.path)} has been deleted, so start a new run.")
     target = run.target
     # The run stays where it is, but a default that was mended since then counts.
@@ -141,7 +141,8 @@ def _prepare(
     datasets = paths.datasets(spec.datasets, must_exist=not spec.setup)
     storage = paths.storage(target)
     with about("mounts"):
-        mounts = paths.mounts(spec.mounts, storage, backend.runs_in_pods)
+        mounts = list(map(parse_mount, spec.mounts))
+        mounts = mounts if backend.has_own_names else paths.mounts(spec.mounts, storage, backend.runs_in_pods)
     chosen = {key: value for key, value in spec.model_dump().items() if value is not None} | {
         "command": command,
         "links": links,
@@ -176,7 +177,7 @@ def _prepare(
                 f"data/ stays on this machine; --link data=PATH gives the job a folder on {paths.host.name}"
             )
     launch = backend.folder(run_id).launch(number)
-    if hiding := job.mounts_over(str(launch.run.path)):
+    if not backend.has_own_names and (hiding := job.mounts_over(str(launch.run.path))):
         raise PhalanxError(
             f"A mount at {hiding.path} would hide the run's folder, {launch.run.path}. Mount it elsewhere."
         )
@@ -187,7 +188,7 @@ def _prepare(
 def _on_target(asked: JobSpec, target: Target, backend: Backend) -> JobSpec:
     shape = asked.shape or target.defaults.get("shape")
     # This machine has no shapes, and a rehearsal on it does without.
-    if shape and (target.shapes or target.place.backend != "local"):
+    if shape and not backend.has_own_names and (target.shapes or target.place.backend != "local"):
         with about("shape"):
             asked = with_shape(asked, shape, target.shapes, target.name)
     spec = with_defaults(asked, target.defaults, target.name)
@@ -201,9 +202,8 @@ def _on_target(asked: JobSpec, target: Target, backend: Backend) -> JobSpec:
 
 
 def _secrets(job: Job, for_registry: str | None, backend: Backend) -> Secrets:
-    saved = job.secrets
-    if backend.runs_in_pods:  # The others are the cluster's own.
-        saved = {variable: name for variable, name in saved.items() if "/" not in name}
+    saved = {variable: name for variable, name in job.secrets.items() if not backend.keeps_secret(name)}
+    if backend.runs_in_pods:  # It may be the cluster's own.
         for_registry = for_registry if for_registry in stored_secrets.names() else None
     login = stored_secrets.value(for_registry) if for_registry and job.image else None
     if login and ":" not in login:

@@ -118,6 +118,7 @@ class Run:
             self.backend.cancel(self.launch, at_once)
 
     def stacks(self) -> Json:
+        self.backend.require("stacks")
         status = self.status()
         if status.state is not State.RUNNING:
             raise PhalanxError(f"Run {self.id} is {status.state}, so no rank has a stack. Try `phalanx why {self.id}`.")
@@ -133,15 +134,14 @@ class Run:
             self.refresh(Part.STACKS)
         return answer
 
-    def remove(self, even_if_unreachable: bool = False) -> None:
-        """Delete the run with its outputs. Links are removed, never followed."""
+    def remove(self, even_if_unreachable: bool = False) -> str | None:
+        """Delete the run with its outputs. Links are removed, never followed. Returns what had to stay."""
         self.refresh(Part.STATE)
         if not self.is_gone() and not (even_if_unreachable and self.sighting().presence is Presence.UNREACHABLE):
             raise PhalanxError(f"Run {self.id} may still be at work. Cancel it first, or add --force.")
-        there = self.backend.folder(self.id)
-        for path in (*(there.launch(each.number).secrets_file for each in self.folder.launches()), there.path):
-            self.backend.host.ask("remove", path=str(path))
+        left = self.backend.remove(self.folder)
         self.forget()
+        return left
 
     def forget(self) -> None:
         """Delete only what this machine holds."""

@@ -31,6 +31,8 @@ class Status:
     """The state is unknown only because the link or the scheduler is down."""
     held_up: bool
     """The reason is the scheduler's, for why the nodes are not all at work."""
+    cannot: dict[str, str]
+    """See `Backend.cannot`."""
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -64,6 +66,7 @@ def derive(header: Json, backend: Backend, launch: Launch, sighting: Sighting | 
         job_id=backend.job_id(launch),
         out_of_touch=not result and sighting is not None and sighting.presence is Presence.SILENT,
         held_up=state.live and sighting is not None and sighting.reason is not None,
+        cannot=dict(backend.cannot),
     )
 
 

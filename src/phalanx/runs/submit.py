@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import secrets
 import shutil
@@ -57,14 +56,7 @@ def stage(prepared: Prepared, say: Say, twin: Prepared | None = None, after: Seq
         handle.hold(draft, os.getpid(), "being submitted")
         drafted.rename(final)
         with withdrawn_on(BaseException, [prepared]):
-            if twin:
-                names = [each.name for each in (there.code_archive, there.runtime_dir, there.reserve_file)]
-                backend.host.ask("share", source=str(twin.plan.launch.path), folder=str(there.path), names=names)
-            if not is_first:
-                backend.host.ask("remove", path=str(there.run.launch(there.number - 1).secrets_file))
-            if any(prepared.secrets) or prepared.plan.job.secrets:
-                content = json.dumps(backend.secrets_on_file(prepared.secrets)).encode()
-                backend.host.ask("write", path=str(there.secrets_file), offset=0, data=content)
+            backend.complete(prepared.plan, twin.plan if twin else None, prepared.secrets)
     except OSError as error:
         if not is_first and final.exists() and drafted.exists():
             raise PhalanxError(f"Run {there.run.id} has just been resumed by another command.") from None
@@ -89,11 +81,10 @@ def withdrawn_on(kind: type[BaseException], staged: Sequence[Prepared]) -> Itera
         yield
     except kind:
         for prepared in staged:
-            there, here = ((x.run if x.number == 1 else x).path for x in (prepared.plan.launch, own_launch(prepared)))
+            here = own_launch(prepared)
             with contextlib.suppress(LinkDown):
-                for path in (prepared.plan.launch.secrets_file, there):
-                    prepared.backend.host.ask("remove", path=str(path))
-            connect(None).ask("remove", path=str(here))
+                prepared.backend.discard(prepared.plan.launch)
+            connect(None).ask("remove", path=str((here.run if here.number == 1 else here).path))
         raise
 
 

@@ -66,8 +66,7 @@ def resume(run: NamedRun) -> Reply:
 @router.delete("")
 def remove(run: NamedRun) -> Reply:
     """Delete it with its outputs."""
-    run.remove()
-    return Reply({})
+    return Reply({"left": run.remove()})
 
 
 def fetch(run: Run, *parts: Part) -> Errand[str | None]:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from phalanx.agent.lepton.variables import HOSTS
 from phalanx.record.folder import Launch
 from phalanx.record.job import Job, Mount
 
@@ -44,9 +45,10 @@ def container_name(scratch: Path) -> str:
 def prefix(job: Job, launch: Launch, scratch: Path, env: Mapping[str, str], terminal: bool = False) -> list[str]:
     """What comes before a command. `scratch` is a folder of this node, seen at the same path on both sides."""
     assert job.enclosure
+    hosts = [Mount(str(scratch / HOSTS), "/etc/hosts")] * (scratch / HOSTS).exists()
     if not job.image:
-        return [job.enclosure, "--die-with-parent", *_namespace(job.mounts), "--chdir", "/", "--"]
-    binds = [each.bind for each in [*mounts(job, launch), Mount.of(scratch)]]
+        return [job.enclosure, "--die-with-parent", *_namespace([*job.mounts, *hosts]), "--chdir", "/", "--"]
+    binds = [each.bind for each in [*mounts(job, launch), Mount.of(scratch), *hosts]]
     if not has_engine(job):
         options = [*["--nv"] * bool(job.gpus_per_node), *(f"--bind={each}" for each in binds), "--pwd=/"]
         return [job.enclosure, "--quiet", "exec", *options, str(image_file(job, launch))]

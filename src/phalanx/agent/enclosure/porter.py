@@ -6,6 +6,7 @@ Inward go signals' numbers, or `FOR_GOOD`; outward go heartbeats.
 import contextlib
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from phalanx.agent import EXIT_REPLACE_ME, LEAVING_SIGNALS, processes
 from phalanx.agent.enclosure import commands
+from phalanx.agent.lepton.variables import HOSTS
 from phalanx.record.folder import Launch
 from phalanx.record.outcome import Cause, Kind, Outcome, State
 
@@ -31,6 +33,8 @@ def run(launch: Launch, arguments: list[str], scratch: Path, lifeline: int | Non
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     processes.adopt_orphans()
     os.environ.update({name: value for name, value in job.env.items() if name.startswith(_TOOLS_OWN)})
+    if job.lepton_env:
+        shutil.copyfile("/etc/hosts", scratch / HOSTS)
     inside = [*commands.runtime(job, launch), *arguments, f"--enclosed={scratch}"]
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(scratch / SOCKET))

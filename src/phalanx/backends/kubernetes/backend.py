@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from phalanx.agent.lepton import variables as lepton_variables
 from phalanx.backends import handle
 from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn
 from phalanx.backends.kubernetes import manifests, pods, verdict
@@ -49,6 +50,9 @@ class KubernetesBackend(Backend):
         self._calm_until: dict[Launch, float] = {}
         """While all its pods are at work, following a launch need not list them at every look."""
 
+    def keeps_secret(self, name: str) -> bool:
+        return "/" in name
+
     def pools(self) -> list[Pool]:
         from phalanx.backends.kubernetes import capacity
 
@@ -61,12 +65,15 @@ class KubernetesBackend(Backend):
             raise PhalanxError("--as-is hands a script to sbatch. Choose a Slurm target with --on.")
         if (job.image or "").startswith("/"):
             raise PhalanxError(f"Kubernetes pulls images from a registry, and cannot run the file {job.image}.")
-        warnings = spec.without_use_for((*spec.SLURM_KEYS, "modules"), "Kubernetes")
+        warnings = spec.without_use_for((*spec.SLURM_KEYS, *spec.LEPTON_KEYS, "modules"), "Kubernetes")
         warnings += ["Kubernetes cannot ask for all of a machine's memory, so none is reserved"] * (spec.memory == "0")
         procs, gpus = spec.ranks_and_gpus(warnings)
         # Ray counts on the CPUs that it is told of, so it is told only of those that were requested.
         threads = spec.cpus_per_proc or (_THREADS_FOR_A_GPU if gpus and spec.launcher != "ray" else 1)
         job = replace(job, procs_per_node=procs, gpus_per_node=gpus, cpus_per_proc=threads, modules=[])
+        if job.lepton_env:  # These are the names that the Job's Service gives its pods.
+            name = manifests.job_name(spec.name, launch)
+            job = replace(job, env=job.env | lepton_variables.naming(name, name))
         objects = manifests.for_launch(spec, job, launch, self._settings, self._python)
         try:
             warnings += self._check(objects[0], job)

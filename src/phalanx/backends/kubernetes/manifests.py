@@ -8,6 +8,7 @@ import re
 from typing import TYPE_CHECKING
 
 from phalanx.agent import EXIT_FOR_GOOD, EXIT_REPLACE_ME
+from phalanx.backends.base import launch_name
 from phalanx.backends.kubernetes.pods import EXIT_NOT_STARTED
 from phalanx.backends.kubernetes.settings import MAIN, Settings
 from phalanx.errors import PhalanxError
@@ -47,11 +48,14 @@ while (got := s.sigtimedwait([s.SIGUSR1, s.SIGTERM], {_HELPER_IDLE})) and got.si
 """
 
 
+def job_name(run_name: str | None, launch: Launch) -> str:
+    """With a dash and its index it is a pod's host name, which may have 63 characters."""
+    return launch_name(run_name, launch, 30)
+
+
 def for_launch(spec: "JobSpec", job: Job, launch: Launch, settings: Settings, python: str) -> list[Json]:
     """The Job, then what it owns. A Secret holds the names of saved secrets, in place of their values."""
-    # A pod's host name is this, a dash and its index, in at most 63 characters.
-    slug = re.sub(r"[^a-z0-9]+", "-", (spec.name or "").lower())[:30].strip("-")
-    name = "-".join(filter(None, ["px", slug, launch.run.id, str(launch.number)]))
+    name = job_name(spec.name, launch)
     labels = {**_OURS, RUN: launch.run.id, LAUNCH: str(launch.number)}
     metadata = {"name": name, "namespace": settings.namespace, "labels": labels}
     logins = [each for each in (spec.image_pull_secret or "").split(",") if each]

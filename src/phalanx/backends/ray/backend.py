@@ -69,7 +69,7 @@ class RayBackend(Backend):
         if spec.as_is or spec.image:
             advice = "Choose a Slurm target" if spec.as_is else "A job runs in the cluster's own image; remove --image"
             raise PhalanxError(f"Ray takes no {'--as-is script' if spec.as_is else 'image'}. {advice}.")
-        others = [key for key in (*spec.SLURM_KEYS, *spec.KUBERNETES_KEYS) if key != "resources"]
+        others = [key for key in (*spec.SLURM_KEYS, *spec.KUBERNETES_KEYS, *spec.LEPTON_KEYS) if key != "resources"]
         warnings = spec.without_use_for(others, "Ray")
         procs, gpus = spec.ranks_and_gpus(warnings)
         job = replace(job, procs_per_node=procs, gpus_per_node=gpus, cpus_per_proc=spec.cpus_per_proc or 1)

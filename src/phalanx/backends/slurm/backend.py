@@ -50,7 +50,7 @@ class SlurmBackend(Backend):
             )
         if job.as_is:
             return Plan(launch, job, ["sbatch", "--parsable", *job.command], [])
-        warnings = spec.without_use_for(spec.KUBERNETES_KEYS, "Slurm")
+        warnings = spec.without_use_for((*spec.KUBERNETES_KEYS, *spec.LEPTON_KEYS), "Slurm")
         try:
             cluster = site.survey(self.host)
         except PhalanxError as error:

@@ -1,0 +1,1 @@
+"""A node's part on DGX Cloud Lepton, and the variables that its scripts expect elsewhere."""

@@ -1,0 +1,338 @@
+import contextlib
+import functools
+import json
+import posixpath
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from phalanx.backends import handle
+from phalanx.backends.base import PREFIX, Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn
+from phalanx.backends.lepton import listener, packet, request
+from phalanx.backends.lepton.api import EVERY_JOB, Refusal, Workspace, login
+from phalanx.errors import PhalanxError, about
+from phalanx.hosts import desk
+from phalanx.hosts.host import Host, LinkDown
+from phalanx.hosts.mirror import Part
+from phalanx.memory import remembered
+from phalanx.record.files import Json, create_json, read_json, write_json
+from phalanx.record.folder import Launch, RunFolder
+from phalanx.record.job import OF_HOST, Job
+from phalanx.record.outcome import Cause, Kind, Outcome, State
+from phalanx.storage import secrets
+
+if TYPE_CHECKING:
+    from phalanx.agent.secrets import Secrets
+    from phalanx.job.spec import JobSpec
+
+_NO_FILES = "Lepton has no route to a volume's files. Have the job write to S3, or look from a dev pod"
+_ENDED = ("Completed", "Failed", "Stopped", "Archived", "Deleted")
+_SHARED_KEYS = ("node_group", "reservation", "priority")
+_LISTED_FROM = 4
+_LOOKS_FOR_A_LOST_JOB = (0.0, 0.5, 1.0, 2.0, 4.0)
+_IN_DOUBT_FOR = 300.0
+_LOG_LAG = 20.0
+
+
+def new_place(run_root: str | None, python: str | None) -> Place:
+    """The workspace is fixed now, so that a later `lep login` misdirects nothing."""
+    if not (run_root and posixpath.isabs(run_root) and run_root.isprintable() and ":" not in run_root):
+        raise PhalanxError("Give --run-root (nemo_run_dir) a full path within one of the jobs' mounts.")
+    return Place("lepton", None, posixpath.normpath(run_root), python or None, (("url", login().url),))
+
+
+class _NoHost(Host):
+    alias = "lepton"
+
+    def __init__(self, run_root: str) -> None:
+        self._run_root = run_root
+
+    def ask(self, request: str, **arguments: Any) -> Any:
+        raise PhalanxError(f"{_NO_FILES}.")
+
+    def home(self) -> str:
+        return self._run_root
+
+    def sees(self, path: str) -> bool:
+        return False
+
+
+class LeptonBackend(Backend):
+    stops_with_client = False
+    orders_runs = False
+    runs_in_pods = True
+    has_own_names = True
+    poll_interval = 0.5
+    cannot = {  # noqa: RUF012
+        "files": _NO_FILES,
+        "shell": "Lepton has no route into a worker. Its own dashboard has a terminal",
+        "stacks": "nothing can ask a Lepton job for its stacks. A quiet one records them; see --hang-warning",
+    }
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        if not place.settings:
+            raise PhalanxError(
+                "Lepton needs a folder for runs on a mount. Name it with `phalanx target add NAME --backend lepton "
+                "--mount /FOLDER:/PATH --run-root /PATH/runs`, then use --on NAME."
+            )
+        self._url, self.host = dict(place.settings)["url"], _NoHost(place.run_root or "/")
+        self._heard_at: dict[Launch, float] = {}
+
+    @functools.cached_property
+    def _workspace(self) -> Workspace:
+        return Workspace(self._url)
+
+    def keeps_secret(self, name: str) -> bool:
+        return name not in secrets.names()
+
+    def pools(self) -> list[Pool]:
+        return [self._pool(group["metadata"]) for group in self._ask("/dedicated-node-groups")]
+
+    def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
+        if spec.as_is:
+            raise PhalanxError("--as-is hands a script to sbatch. Choose a Slurm target with --on.")
+        shared = [each for each in job.mounts if not (each.read_only or each.source.startswith(OF_HOST))]
+        if not any(PurePosixPath(launch.run.path).is_relative_to(each.path) for each in shared):
+            with about("mounts"):
+                raise PhalanxError(f"No mount of a volume holds {self.place.run_root}, where runs are kept. Add one.")
+        others = [key for key in spec.CLUSTER_KEYS if key not in (*spec.LEPTON_KEYS, "shape", *_SHARED_KEYS)]
+        warnings = spec.without_use_for([*others, "modules"], "Lepton, where the shape decides,")
+        try:
+            site = self._site(spec)
+        except LinkDown as outage:
+            if not dry_run:
+                raise
+            warnings.append(f"nothing was checked against the workspace. {outage}")
+            group = {"metadata": {"id": spec.node_group}, "spec": {"volumes": [{"name": "VOLUME", "from": "TYPE"}]}}
+            site = request.Site(group, {"accelerator_num": spec.gpus_per_node}, list(job.secrets.values()))
+        for name in (name for name in job.secrets.values() if self.keeps_secret(name) and name not in site.secrets):
+            with about("secrets"):
+                raise PhalanxError(f"Neither Phalanx nor Lepton has a secret {name}. Run `phalanx secret set {name}`.")
+        present = int(site.shape.get("accelerator_num") or 0)
+        if (spec.gpus_per_node or 0) > present and not spec.cpu:
+            raise PhalanxError(f"The shape {spec.shape} has {present} GPUs, not {spec.gpus_per_node}. Choose another.")
+        gpus = present if spec.gpus_per_node is None else spec.gpus_per_node
+        procs, gpus = spec.model_copy(update={"gpus_per_node": gpus}).ranks_and_gpus(warnings)
+        threads = spec.cpus_per_proc or max(1, int(site.shape.get("cpu") or 0) // procs)
+        job = replace(job, procs_per_node=procs, gpus_per_node=gpus, cpus_per_proc=threads, modules=[])
+        job = replace(job, lepton_env=False, secrets_in_environment=True)
+        asked = request.for_launch(spec, job, launch, site, python := self.place.python or "python3")
+        return Plan(
+            launch, job, ["POST", f"{self._url}/jobs"], [], warnings, json.dumps(asked, indent=1) + "\n", python
+        )
+
+    def stage(self, plan: Plan, draft: Launch, say: Callable[[str], None]) -> None:
+        draft.manifest_file.write_text(plan.script or "")
+        draft.run.token_file.unlink(missing_ok=True)  # The workers make their own, so it is in no job's spec.
+
+    def complete(self, plan: Plan, twin: Plan | None, secrets: "Secrets") -> None:
+        launch = self._own(plan.launch)
+        if twin:
+            desk.share(str(self._own(twin.launch).path), str(launch.path), [launch.code_archive.name, "runtime"])
+        asked = json.loads(launch.manifest_file.read_text())
+        asked["spec"]["container"]["command"].append(packet.pack(launch))
+        packet.is_small(launch, plan.job.storage)
+        launch.manifest_file.write_text(json.dumps(asked, indent=1) + "\n")
+
+    def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
+        pass
+
+    def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
+        with self._outcome_in_doubt(plan.launch):
+            if not turn.held:
+                self._create(self._own(plan.launch))
+
+    def release(self, launch: Launch) -> None:
+        try:
+            self._create(launch)
+        except Rejected as refusal:
+            self._conclude(launch, _failure(str(refusal).rstrip(".")))
+
+    def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
+        # Read first: a holder records the job before it lets go.
+        held = list(map(handle.why_held, launches))
+        try:
+            listed = self._workspace.jobs(PREFIX) if len(launches) >= _LISTED_FROM else []
+            known = {job["metadata"]["id"]: job for job in listed}
+            return [self._sight(launch, known, why) for launch, why in zip(launches, held, strict=True)]
+        except LinkDown as outage:
+            return [Sighting(Presence.SILENT, str(outage))] * len(launches)
+
+    def refresh(self, runs: Sequence[RunFolder], part: Part) -> None:
+        """All parts come as one stream, of which the result is the end."""
+        for launch in (run.launches()[-1] for run in runs):
+            is_fresh = time.monotonic() - self._heard_at.get(launch, float("-inf")) < self.poll_interval
+            if (job := self.job_id(launch)) and not (is_fresh or launch.result_file.exists()):
+                self._listen(launch, job)
+                if launch.result_file.exists():
+                    self.poll([launch])
+
+    def cancel(self, launch: Launch, at_once: bool) -> None:
+        launch.cancel_file.touch()
+        if (sighting := self.poll([launch])[0]).presence is Presence.SILENT:
+            raise LinkDown(f"{sighting.reason} The job is stopped when a later command reaches it.")
+
+    def discard(self, launch: Launch) -> None:
+        self._tidy(self._own(launch))
+
+    def remove(self, run: RunFolder) -> str | None:
+        for launch in run.launches():
+            self._tidy(launch)
+            if job := self.job_id(launch):
+                self._workspace.delete(f"/jobs/{job}")
+        return f"{self.folder(run.id).path} stays on Lepton's volume" if run.attempts() else None
+
+    def job_id(self, launch: Launch) -> str | None:
+        return (read_json(launch.handle_file) or {}).get("job")
+
+    def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
+        raise PhalanxError(f"{self.cannot['shell']}.")
+
+    @remembered
+    def _ask(self, path: str, **query: str) -> list[Json]:
+        return self._workspace.request("GET", path, **query) or []
+
+    def _site(self, spec: "JobSpec") -> request.Site:
+        group = request.choose_group(spec.node_group, self._ask("/dedicated-node-groups"))
+        shapes = self._ask("/shapes", node_groups=group["metadata"]["id"], purpose="job")
+        names = [each["name"] for each in self._ask("/usersecrets")] if spec.secrets else []
+        return request.Site(group, request.choose_shape(spec.shape, shapes), names)
+
+    def _pool(self, group: Json) -> Pool:
+        nodes = [each["spec"] for each in self._ask(f"/dedicated-node-groups/{group['id']}/nodes")]
+        gpus = [((node.get("resource") or {}).get("gpu") or {}, not node["unschedulable"]) for node in nodes]
+        usable = [(gpu.get("total") or 0, gpu.get("allocated") or 0) for gpu, is_usable in gpus if is_usable]
+        return Pool(
+            group["name"],
+            is_default=False,
+            nodes=len(nodes),
+            free_nodes=sum(not taken for _, taken in usable),
+            gpus=int(sum(gpu.get("total") or 0 for gpu, _ in gpus)),
+            free_gpus=int(sum(total - taken for total, taken in usable)),
+            gpu_types=sorted({gpu["product"] for gpu, _ in gpus if gpu.get("product")}),
+        )
+
+    def _create(self, launch: Launch) -> None:
+        """Names are not unique on Lepton, so a request that may have arrived is never sent again."""
+        asked = json.loads(launch.manifest_file.read_text())
+        try:
+            asked["spec"]["envs"] = self._lend(launch, asked["spec"]["envs"])
+        except (PhalanxError, OSError) as error:
+            raise Rejected(str(error)) from None
+        write_json(launch.submission_file, {"name": asked["metadata"]["id"], "time": time.time()})
+        try:
+            job = self._workspace.create_job(asked)
+        except Refusal as refusal:
+            launch.submission_file.unlink()
+            raise Rejected(str(refusal)) from None
+        except LinkDown:
+            for pause in _LOOKS_FOR_A_LOST_JOB:
+                time.sleep(pause)
+                if self._adopt(launch):
+                    return
+            raise
+        write_json(launch.handle_file, {"job": job})
+
+    def _lend(self, launch: Launch, envs: list[Json]) -> list[Json]:
+        """Saved secrets, and a link to the packet, become private secrets of the workspace until the launch ends."""
+        references = {each["name"]: each["value_from"]["secret_name_ref"] for each in envs}
+        values = {name: secrets.value(saved) for name, saved in references.items() if not self.keeps_secret(saved)}
+        is_small = packet.is_small(launch, launch.job().storage)
+        variables = [*values, *[packet.URL] * (not is_small)]
+        lent = {name: f"PHALANX_{launch.run.id}_{launch.number}_{place}" for place, name in enumerate(variables)}
+        if lent:
+            write_json(launch.lent_file, lent)
+            values |= {} if is_small else {packet.URL: packet.upload(launch)}
+            items = [{"name": lent[name], "value": value, "visibility": "private"} for name, value in values.items()]
+            self._workspace.request("POST", "/usersecrets", items)
+        secret = [{"name": name, "value_from": {"secret_name_ref": to}} for name, to in (references | lent).items()]
+        return secret + (packet.as_variables(launch) if is_small else [])
+
+    def _tidy(self, launch: Launch) -> None:
+        lent = read_json(launch.lent_file) or {}
+        for name in lent.values():
+            self._workspace.delete(f"/usersecrets/{name}")
+        with contextlib.suppress(PhalanxError, OSError):
+            if packet.URL in lent:
+                packet.withdraw(launch)
+        for file in (launch.lent_file, launch.packet_file, launch.reserve_file):
+            file.unlink(missing_ok=True)
+        shutil.rmtree(launch.runtime_dir, ignore_errors=True)
+
+    def _adopt(self, launch: Launch) -> str | None:
+        name = (read_json(launch.submission_file) or {}).get("name")
+        for job in (each["metadata"] for each in (self._workspace.jobs(name, **EVERY_JOB) if name else [])):
+            if job.get("name") == name or job["id"].rpartition("-")[0] == name:
+                write_json(launch.handle_file, {"job": job["id"]})
+        return self.job_id(launch)
+
+    def _listen(self, launch: Launch, job: str, is_placed: bool = False) -> Json:
+        heard = listener.listen(self._workspace, launch, job, is_placed)
+        self._heard_at[launch] = time.monotonic()
+        return heard
+
+    def _sight(self, launch: Launch, known: dict[str, Json], held: str | None) -> Sighting:
+        if not (name := self.job_id(launch) or self._adopt(launch)):
+            return self._without_job(launch, held)
+        job = known.get(name) or self._workspace.find(f"/jobs/{name}", **EVERY_JOB)
+        state = (job.get("status") or {}).get("state", "Starting") if job else "Deleted"
+        is_queued, heard = state in ("Queueing", "Awaiting"), {}
+        if not launch.result_file.exists():
+            heard = self._listen(launch, name, is_placed=not is_queued)
+        result = launch.result()
+        if result and result.cause and result.cause.kind is Kind.PREEMPTED and launch.cancel_file.exists():
+            self._conclude(launch, result := Outcome(State.CANCELLED, result.ended), replace=True)
+        if state in _ENDED:
+            return self._ended(launch, name, state, heard)
+        # Lepton would retry a run that has failed for good, only to be told so again.
+        is_unwanted = result.state is not State.SUCCEEDED if result else launch.cancel_file.exists()
+        if is_unwanted and not job["spec"].get("stopped"):
+            self._workspace.request("PATCH", f"/jobs/{name}", {"spec": {"stopped": True}})
+        if result:
+            self._tidy(launch)
+        if is_queued:
+            return Sighting(Presence.WAITING, "it is in Lepton's queue")
+        return Sighting(Presence.PLACED, None if state == "Running" else self._why_not_running(name, state))
+
+    def _why_not_running(self, name: str, state: str) -> str:
+        replicas = self._workspace.find(f"/jobs/{name}/replicas", **EVERY_JOB) or []
+        issues = ((each.get("status") or {}).get("readiness_issue") or {} for each in replicas)
+        return ": ".join([f"its job is {state}", *[each["message"] for each in issues if each.get("message")][:1]])
+
+    def _ended(self, launch: Launch, name: str, state: str, heard: Json) -> Sighting:
+        if not launch.result_file.exists():
+            create_json(launch.ended_file, {"time": time.time()})
+            is_stopped = state == "Stopped" or launch.cancel_file.exists()
+            has_said_all = is_stopped and heard.get("has_left", True)
+            if not has_said_all and time.time() - launch.ended_file.stat().st_mtime < _LOG_LAG:
+                return Sighting(Presence.PLACED, f"its job is {state}, and its last lines have yet to come")
+            if is_stopped:
+                self._conclude(launch, Outcome(State.CANCELLED, time.time()))
+            elif state == "Failed":
+                said = listener.last_words(self._workspace, launch, name)
+                self._conclude(launch, _failure("Lepton ended its job as Failed, before the run had", said))
+        self._tidy(launch)
+        return Sighting(Presence.GONE, f"its job is {state}, and no log says how the run ended")
+
+    def _without_job(self, launch: Launch, held: str | None) -> Sighting:
+        sent = (read_json(launch.submission_file) or {}).get("time")
+        if sent and time.time() - sent < _IN_DOUBT_FOR:
+            return Sighting(Presence.UNREACHABLE, "Lepton did not answer its submission, and lists no such job so far")
+        if launch.cancel_file.exists():
+            self._conclude(launch, Outcome(State.CANCELLED, time.time()))
+        elif held and not launch.result_file.exists():
+            return Sighting(Presence.WAITING, held)
+        self._tidy(launch)
+        return Sighting(Presence.GONE, "its submission was cut short")
+
+    def _conclude(self, launch: Launch, outcome: Outcome, replace: bool = False) -> None:
+        (write_json if replace else create_json)(launch.result_file, outcome.to_json())
+        self._tidy(launch)
+
+
+def _failure(message: str, detail: str = "") -> Outcome:
+    return Outcome(State.FAILED, time.time(), Cause(Kind.SCHEDULER, message, detail=detail))

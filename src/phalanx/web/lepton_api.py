@@ -1,0 +1,262 @@
+"""Lepton's everyday routes as a translation onto one target, for `lep` and NeMo-Run."""
+
+import itertools
+import time
+from collections.abc import AsyncIterator, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Request, Response, UploadFile
+from fastapi.responses import StreamingResponse
+
+from phalanx import __version__
+from phalanx.agent.lepton.variables import job_name
+from phalanx.backends import targets
+from phalanx.backends.targets import Target
+from phalanx.errors import PhalanxError
+from phalanx.home import runs_dir
+from phalanx.hosts.host import LinkDown
+from phalanx.job.sbatch.options import megabytes
+from phalanx.job.spec import build
+from phalanx.record.files import Json, read_json, write_json
+from phalanx.record.logline import stamp
+from phalanx.record.outcome import State
+from phalanx.runs.logs import Line, LogReader
+from phalanx.runs.prepare import prepare
+from phalanx.runs.run import Run, statuses
+from phalanx.runs.status import Status
+from phalanx.runs.submit import submit
+from phalanx.storage import secrets
+from phalanx.web import files, job
+from phalanx.web.lepton_jobs import ANY_NODE, SMALL, VOLUME, job_keys
+from phalanx.web.replies import Missing, Reply, run_by_id
+
+router = APIRouter()
+_STATES = {State.QUEUED: "Queueing", State.STARTING: "Starting", State.RUNNING: "Running"}
+_STATES |= {State.SUCCEEDED: "Completed", State.FAILED: "Failed", State.CANCELLED: "Stopped"}
+_RECORD = "lepton.json"
+_TIME_TO_STOP = 60.0
+
+
+def _target(request: Request) -> Target:
+    return targets.find(request.app.state.lepton_target)
+
+
+def _run(request: Request, job_id: str) -> Run:
+    run = run_by_id(job_id.rpartition("-")[2])
+    if run.target.name != _target(request).name or not (run.folder.path / _RECORD).exists():
+        raise Missing(f"There is no job {job_id}.")
+    return run
+
+
+def _shown(run: Run, status: Status) -> Json:
+    if status.out_of_touch:
+        raise LinkDown(str(status.reason))
+    asked, name = read_json(run.folder.path / _RECORD) or {}, job_name(run.name, run.id)
+    is_stopped, working = run.launch.cancel_file.exists(), status.nodes * (status.state is State.RUNNING)
+    state = "Stopping" if is_stopped and status.state.live else _STATES.get(status.state, "UNK")
+    counts = {"active": status.nodes * status.state.live, "ready": working}
+    counts |= {"succeeded": status.nodes * (state == "Completed"), "failed": int(state == "Failed")}
+    times = {"creation_time": int(status.created), "completion_time": status.ended and int(status.ended)}
+    made = {"id": name, "name": run.name, "created_at": int(status.created * 1000), "owner": "", "created_by": ""}
+    return {
+        "metadata": asked["metadata"] | made,
+        "spec": asked["spec"] | {"stopped": is_stopped},
+        "status": {"job_name": name, "state": state, **counts, **times},
+    }
+
+
+@router.get("/workspace")
+def workspace(request: Request) -> Reply:
+    """Phalanx keeps no quotas or totals, so those are 0."""
+    amounts, services = {"cpu": 0, "memory": 0, "accelerator_num": 0}, {"kv_store_num": 0, "queue_num": 0}
+    kinds = ("deployments", "jobs", "pods", "secrets", "image_pull_secrets", "photons")
+    about = {"build_time": "", "git_commit": __version__, "workspace_tier": "basic", "workspace_state": "normal"}
+    about |= {"workspace_name": _target(request).name}
+    usage = {"workloads": {f"num_{kind}": 0 for kind in kinds}, "workspace_disk_usage_bytes": 0, "supported_shapes": {}}
+    quotas = {"resource_quota": amounts, "service_quota": services}
+    return Reply(about | usage | {name: {"limit": each, "used": each} for name, each in quotas.items()})
+
+
+@router.get("/dedicated-node-groups")
+def node_groups(request: Request) -> Reply:
+    """The target's name stands for all of it."""
+    target = _target(request)
+    names = [target.name, *filter(None, (pool["name"] for pool in targets.describe(target)["partitions"]))]
+    volumes = [{"from": "nfs", "name": VOLUME, "size_in_gb": 0}]
+    return Reply([{"metadata": {"id": n, "name": n}, "spec": {"volumes": volumes}, "status": {}} for n in names])
+
+
+@router.get("/dedicated-node-groups/{group}/nodes")
+def nodes(request: Request, group: str) -> Reply:
+    """One entry stands for the whole group, since a job cannot be pinned to machines."""
+    target = _target(request)
+    pools = [pool for pool in targets.describe(target)["partitions"] if group in (target.name, pool["name"])]
+    gpus = {"total": sum(p["gpus"] for p in pools), "allocated": sum(p["gpus"] - p["free_gpus"] for p in pools)}
+    spec = {"unschedulable": False, "dedicated_node_group": group, "resource": {"gpu": gpus}}
+    return Reply([{"metadata": {"id": ANY_NODE, "name": ANY_NODE}, "spec": spec, "status": {"status": ["Ready"]}}])
+
+
+@router.get("/shapes")
+def shapes(request: Request) -> Reply:
+    def spec(name: str, keys: Json) -> Json:
+        gpus, memory = keys.get("gpus_per_node", 0), megabytes(keys.get("memory", "0"))
+        amounts = {"cpu": keys.get("cpus_per_proc", 1) * (gpus or 1), "memory_in_mb": memory, "accelerator_num": gpus}
+        return {"name": name, "listable_in": ["job"], "accelerator_type": keys.get("gpu_type"), **amounts}
+
+    known: dict[str, Json] = {SMALL: {}} | _target(request).shapes
+    return Reply([{"metadata": {"id": name, "name": name}, "spec": spec(name, keys)} for name, keys in known.items()])
+
+
+@router.post("/jobs")
+def create(request: Request, asked: Annotated[Json, Body()]) -> Reply:
+    spec = build(job_keys(asked, _target(request)), str)
+    run = submit(prepare(spec, Path.cwd()))
+    write_json(run.folder.path / _RECORD, {"metadata": asked["metadata"], "spec": asked["spec"]})
+    return Reply(_shown(run, run.status()), 201)
+
+
+@router.get("/jobs")
+def list_jobs(request: Request, q: str = "", page: int = 1, page_size: int = 500, job_query_mode: str = "") -> Reply:
+    """Those that were made through these routes. None is ever archived."""
+    if unknown := [name for name in ("query", "created_by", "node_groups") if request.query_params.get(name)]:
+        raise PhalanxError(f"Phalanx cannot filter jobs by {unknown[0]}.")
+    runs = (Run.open(file.parent) for file in runs_dir().glob(f"*/{_RECORD}") if job_query_mode != "archive_only")
+    ours = [run for run in runs if run.target.name == _target(request).name and q in job_name(run.name, run.id)]
+    ours = sorted(ours, key=lambda run: -run.header["created"])
+    wanted = [each.lower() for each in request.query_params.getlist("status")]
+    shown = map(_shown, ours, statuses(ours))
+    found = [each for each in shown if each["status"]["state"].lower().startswith((*wanted,) or "")]
+    return Reply({"jobs": found[max(0, page - 1) * page_size :][:page_size]})
+
+
+@router.get("/jobs/{job_id}")
+def get_job(request: Request, job_id: str) -> Reply:
+    return Reply(_shown(run := _run(request, job_id), run.status()))
+
+
+@router.patch("/jobs/{job_id}")
+def stop_or_start(request: Request, job_id: str, change: Annotated[Json, Body()]) -> Reply:
+    if change not in ({"spec": {"stopped": True}}, {"spec": {"stopped": False}}):
+        raise PhalanxError("Of a job, only spec.stopped can be changed.")
+    return (job.cancel if change["spec"]["stopped"] else job.resume)(_run(request, job_id))
+
+
+@router.delete("/jobs/{job_id}")
+def delete_job(request: Request, job_id: str) -> Reply:
+    (run := _run(request, job_id)).cancel(at_once=True)
+    run.wait(timeout=_TIME_TO_STOP)
+    return job.remove(run)
+
+
+@router.get("/jobs/{job_id}/replicas")
+def replicas(request: Request, job_id: str) -> Reply:
+    status = (run := _run(request, job_id)).status()
+    issue = {"readiness_issue": {"reason": "Waiting", "message": status.reason}} if status.held_up else {}
+    names = [f"{job_name(run.name, run.id)}-{node}-{run.id[:5]}" for node in range(status.nodes)]
+    return Reply([{"id": name, "metadata": {"id": name}, "status": issue} for name in names])
+
+
+@router.get("/jobs/{job_id}/replicas/{replica}/log")
+def replica_log(request: Request, job_id: str, replica: str) -> StreamingResponse:
+    """From its start until the job's end. A chunk is whole lines, so none ends within a character."""
+    reader = LogReader(run := _run(request, job_id), rank=_node(replica))
+
+    def chunks() -> Iterator[str]:
+        is_live = True
+        while is_live:
+            is_live = (status := run.status()).state.live or status.out_of_touch
+            yield from (f"{line.text}\n" for line in reader.news() if isinstance(line, Line) and not line.passing)
+            yield ""  # Lets a client's leaving be noticed.
+            time.sleep(2 * run.backend.poll_interval * is_live)
+
+    return StreamingResponse(chunks(), media_type="text/plain")
+
+
+@router.get("/jobs/{job_id}/events")
+def events(request: Request, job_id: str) -> Reply:
+    status = (run := _run(request, job_id)).status()
+    told = [(each["time"], "Normal", each["event"]) for attempt in run.record.attempts() for each in attempt.events()]
+    told += [(status.ended, "Warning", status.cause.message)] if status.cause else []
+    told += [(time.time(), "Warning", status.reason)] if status.held_up else []
+    rows = ({"last_observed_time": stamp(at), "type": kind, "reason": text} for at, kind, text in told)
+    return Reply([row | {"count": 1, "regarding": {"name": job_id}} for row in rows])
+
+
+@router.get("/logs")
+def history(
+    request: Request, job: str, replica: str = "", start: int = 0, end: int = 2**63, limit: int = 5000, q: str = ""
+) -> Reply:
+    (run := _run(request, job)).status()
+    entries = LogReader(run, rank=_node(replica) if replica else None).news()
+    lines = (each for each in entries if isinstance(each, Line) and not each.passing)
+    # Lines of one millisecond are told apart by their nanoseconds.
+    values = [
+        (str(at), line.text)
+        for moment, alike in itertools.groupby(lines, lambda each: each.stamp)
+        for at, line in enumerate(
+            alike, round(datetime.fromisoformat(moment[:-1] + "+00:00").timestamp() * 1e3) * 10**6
+        )
+        if start <= at < end and q in line.text
+    ]
+    values = values if request.query_params.get("direction") == "forward" else values[::-1]
+    return Reply({"status": "success", "data": {"result": [{"stream": {}, "values": values[:limit]}] * bool(values)}})
+
+
+@router.get("/usersecrets")
+def list_secrets() -> Reply:
+    return Reply([{"name": name, "visibility": "private"} for name in secrets.names()])
+
+
+@router.post("/usersecrets")
+def save_secrets(items: Annotated[list[dict[str, Any]], Body()]) -> Reply:
+    for item in items:
+        secrets.save(str(item.get("name")), str(item.get("value") or ""))
+    return Reply({})
+
+
+@router.delete("/usersecrets/{name}")
+def delete_secret(name: str) -> Reply:
+    if name not in secrets.names():
+        raise Missing("There is no such secret.")
+    secrets.remove(name)
+    return Reply({})
+
+
+@router.post("/storage/default/{path:path}")
+async def upload(request: Request, path: str, file: UploadFile) -> Reply:
+    async def content() -> AsyncIterator[bytes]:
+        while piece := await file.read(2**20):
+            yield piece
+
+    await files.store(_target(request).name, path, content(), replace=True)
+    return Reply({})
+
+
+@router.put("/storage/default/{path:path}")
+def make_folder(request: Request, path: str) -> Reply:
+    return files.make_folder(_target(request).name, path)
+
+
+@router.delete("/storage/default/{path:path}")
+def delete_file(request: Request, path: str, removeall: bool = False) -> Reply:
+    return files.delete(_target(request).name, path, removeall)
+
+
+@router.head("/storage/default/{path:path}", include_in_schema=False)
+@router.get("/storage/default/{path:path}")
+def read_file(request: Request, path: str) -> Response:
+    """A file's content, or a folder's entries."""
+    with files.storage(_target(request).name) as area:
+        entries = area.ls(path)
+        if request.method == "GET" and [each.path for each in entries] == [f"/{path.strip('/')}"]:
+            return files.attachment(*area.read(path))
+    kinds = {"directory": "dir"}
+    return Reply([{"type": kinds.get(e.kind, "file"), "name": Path(e.path).name, "path": e.path} for e in entries])
+
+
+def _node(replica: str) -> int:
+    if not (node := f"--{replica}".rsplit("-", 2)[1]).isdecimal():
+        raise Missing(f"There is no replica {replica}.")
+    return int(node)
