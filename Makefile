@@ -5,7 +5,7 @@ WORKERS ?= 3
 # Container images often set this, and then each of the tests' many commands compiles Phalanx anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-clusters test-frameworks lint campaign bench
+.PHONY: demo test test-slow test-clusters test-frameworks test-lepton lint campaign bench
 
 demo: .venv/.has-demo
 	cd examples && phalanx run --nodes 2 --procs-per-node 2 --cpu --max-restarts 1 digits.py --kill
@@ -24,6 +24,10 @@ test-clusters: .venv/.has-test
 # As test-clusters. It adds Ray, Open MPI and TensorFlow, and downloads a small BERT.
 test-frameworks: .venv/.has-test .venv/.has-frameworks
 	tests/clusters/run ray launchers:local launchers:slurm
+
+# As test-clusters. It adds Lepton's clients and NeMo-Run.
+test-lepton: .venv/.has-test
+	tests/clusters/run lepton
 
 lint: .venv/.has-lint .venv/.has-test
 	.venv/bin/ruff check .

@@ -50,6 +50,9 @@ def why_not_privileged():
 
 
 class User:
+    cannot = ()
+    """What the backend declares that it lacks."""
+
     def __init__(self, folder):
         self.folder = folder
         self.project = folder / "my project"
@@ -194,7 +197,7 @@ class Job:
 
     def await_output(self, pattern, count=1, attempt="*"):
         def enough():
-            over = self.folder.launches()[-1].result_file.exists()
+            over = any(launch.result_file.exists() for launch in self.folder.launches()[-1:])
             found = self.printed(pattern, attempt)
             assert len(found) >= count or not over, f"it ended without printing {pattern}\n{self.logs()}\n{self.why()}"
             return found if len(found) >= count else None

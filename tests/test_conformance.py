@@ -49,6 +49,13 @@ def test_frozen_code_outputs_pull_and_rm(client):
     job.release()
     job.wait()
     assert f"{awkward} as submitted" in job.logs()
+    assert tuple(job.status()["cannot"]) == client.cannot
+    if "files" in client.cannot:
+        assert "no route to a volume's files" in client.refused("pull", job.id, "out")
+        assert f"{job.folder.path} stays" in client.phalanx("rm", job.id).stderr
+        assert (job.work_dir / "model.bin").read_bytes() == bytes(range(256)) * 40_000
+        assert client.phalanx("ls", "--json").stdout == "[]\n"
+        return
 
     pulled = json.loads(client.phalanx("pull", job.id, "out", "--json").stdout)
     assert (client.project / "out/model.bin").read_bytes() == bytes(range(256)) * 40_000
@@ -74,13 +81,16 @@ def test_a_live_run_can_be_followed_entered_inspected_and_cancelled_with_its_gra
     follower = client.spawn("logs", job.id, "-f", "--rank", 1)
     assert follower.stdout.readline() == "rank 1 is up in attempt 1\n"
     job.await_output("is up", 2)
-    assert job.status()["state"] == "running"
-    entered = client.phalanx(
-        "shell", job.id, "--node", 1, "--", "sh", "-c", "echo $NODE_RANK $FROM_SETUP; pwd; uname -n"
-    )
-    host = job.await_event("joined")["agents"][1]["host"]
-    assert entered.stdout == f"1 yes\n{job.work_dir}\n{host}\n"
-    assert "gated.py" in client.phalanx("stacks", job.id).stdout
+    if "shell" in client.cannot:
+        until(lambda: job.status()["state"] == "running", "the log to say so")
+        assert "no route into a worker" in client.refused("shell", job.id)
+        assert "for its stacks" in client.refused("stacks", job.id)
+    else:
+        assert job.status()["state"] == "running"
+        look = ("sh", "-c", "echo $NODE_RANK $FROM_SETUP; pwd; uname -n")
+        host = job.await_event("joined")["agents"][1]["host"]
+        assert client.phalanx("shell", job.id, "--node", 1, "--", *look).stdout == f"1 yes\n{job.work_dir}\n{host}\n"
+        assert "gated.py" in client.phalanx("stacks", job.id).stdout
     assert "may still be at work" in client.refused("rm", job.id)
     assert "was cancelled" in job.cancel().stdout
     assert follower.communicate()[0] == "saved\n"

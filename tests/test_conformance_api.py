@@ -99,9 +99,10 @@ def test_a_sweep_shares_its_code_keeps_to_its_limit_and_ends_ranked(client):
     assert [line.split()[:3] for line in table.splitlines()] == rows
     spans = [json.loads(file.read_text()) for file in client.run_root.glob("*/work/span")]
     assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) <= 2
-    assert len({file.stat().st_ino for file in client.run_root.glob("*/launches/1/code.tar")}) == 1
+    reachable = client.home / "runs" if "files" in client.cannot else client.run_root
+    assert len({file.stat().st_ino for file in reachable.glob("*/launches/1/code.tar")}) == 1
     client.phalanx("experiment", "rm", "last")
-    assert list(client.run_root.glob("[!.]*")) == []
+    assert list(reachable.glob("[!.]*")) == []
 
 
 @needs_bubblewrap
@@ -115,17 +116,23 @@ def test_upload_a_script_mount_its_folder_and_download_the_model(client):
         open("/mnt/model-" + os.environ["RANK"], "wb").write(bytes(9_000_000))
         import gated
     """
-    client.phalanx("storage", "upload", client.write("t.py", script), "/demo/train.py", *client.on)
-    client.phalanx("storage", "upload", client.copy("gated.py"), "/demo", *client.on)
-    client.phalanx("storage", "upload", client.write("set.txt", "rows"), "/data/", *client.on)
+    owner = client
+    if "files" in client.cannot:
+        assert "no route to a volume's files" in client.refused("storage", "ls", *client.on)
+        owner = client.provider
+    owner.phalanx("storage", "upload", owner.write("t.py", script), "/demo/train.py", *owner.on)
+    owner.phalanx("storage", "upload", owner.copy("gated.py"), "/demo", *owner.on)
+    owner.phalanx("storage", "upload", owner.write("set.txt", "rows"), "/data/", *owner.on)
+    client.copy("gated.py")
     job = client.start("--nodes", 2, "--mount", "/demo:/mnt", "--mount", "data:/sets/of data:ro", "/mnt/train.py")
     job.await_output("is up", 2)
-    assert "train.py" in client.phalanx("shell", job.id, "--node", 1, "--", "ls", "/mnt").stdout
+    if "shell" not in client.cannot:
+        assert "train.py" in client.phalanx("shell", job.id, "--node", 1, "--", "ls", "/mnt").stdout
     job.release()
     job.wait()
     assert job.printed("EROFS rows") == ["EROFS rows"] * 2
-    client.phalanx("storage", "download", "/demo/model-1", *client.on)
-    assert (client.project / "model-1").read_bytes() == bytes(9_000_000)
+    owner.phalanx("storage", "download", "/demo/model-1", *owner.on)
+    assert (owner.project / "model-1").read_bytes() == bytes(9_000_000)
 
 
 def test_a_secret_reaches_the_ranks_and_shows_nowhere(client):
@@ -149,7 +156,8 @@ def test_a_secret_reaches_the_ranks_and_shows_nowhere(client):
         with contextlib.suppress(psutil.Error):
             shown += " ".join(process.cmdline())
     files = [job.folder.launch(1).secrets_file, client.home / "secrets/HF_TOKEN"]
-    assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 2
+    private = files[1:] if "files" in client.cannot else files
+    assert {file.stat().st_mode & 0o777 for file in private} == {0o600}
     job.release()
     job.wait(code=1)
     assert all(text in job.logs() for text in ('length 15 True "***"', "in halves ***.", "[setup] ***"))
@@ -195,8 +203,12 @@ def test_a_trainer_restarts_streams_its_dataset_and_gives_back_what_it_kept(clie
         trainer.run_config.failure_config.max_failures = 1
         result = px.Result.from_path(trainer.fit().path)
         assert (result.metrics, result.return_value, result.error) == (dict(epoch=3, total=28, loss=4), 2, None)
-        assert [metrics["epoch"] for _, metrics in result.best_checkpoints] == [1, 3]
         assert list(result.metrics_dataframe["loss"]) == [3, 1, 2, 4]
+        if {"files" in client.cannot}:
+            with pytest.raises(px.PhalanxError, match="no route to a volume's files"):
+                result.checkpoint
+            raise SystemExit
+        assert [metrics["epoch"] for _, metrics in result.best_checkpoints] == [1, 3]
         for checkpoint, epoch in ((result.checkpoint, "3"), (result.get_best_checkpoint("loss", "min"), "1")):
             with checkpoint.as_directory() as folder:
                 assert open(folder + "/epoch").read() == epoch

@@ -58,10 +58,11 @@ def with_registry(user, tmp_path_factory):
 def test_a_job_in_a_private_image_with_a_mount_a_secret_and_a_lost_node(with_registry):
     user = with_registry
     script = """
-        import os, shutil, signal, sys
+        import os, shutil, signal, socket, sys
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
         seen = open("/etc/image-name").read(), open("/mnt/set.txt").read(), os.access("/mnt", os.W_OK)
         print(*seen, shutil.disk_usage("/dev/shm").total // 2**30, os.environ["TOKEN"], os.environ["FROM_SETUP"])
+        print("peer", socket.gethostbyname(os.environ["WORKER_ADDRS"]))
         open(os.environ["PHALANX_STORAGE"] + "/kept", "w")
         import gated
     """
@@ -71,9 +72,12 @@ def test_a_job_in_a_private_image_with_a_mount_a_secret_and_a_lost_node(with_reg
     user.set_secret("login", "me:dummy-password")
     user.set_secret("TOKEN", "dummy-token")
     options = ["--image-pull-secret", "login", "--shm-size", "3G", "--mount", "/data:/mnt:ro", "--secret", "TOKEN"]
-    job = user.start("--nodes", 2, "--image", IMAGE, *options, "--setup", "export FROM_SETUP=yes", "t.py")
+    job = user.start(
+        "--nodes", 2, "--lepton-env", "--image", IMAGE, *options, "--setup", "export FROM_SETUP=yes", "t.py"
+    )
     job.await_output("is up", 2)
     assert job.printed(r"\| (tiny.*)") == ["tiny rows False 3 *** yes"] * 2
+    assert job.printed("peer (.*)") == ["127.0.0.1"] * 2
     entered = user.phalanx("shell", job.id, "--node", 1, "--", "sh", "-c", "cat /etc/image-name; echo $FROM_SETUP")
     assert entered.stdout == "tinyyes\n"
 
