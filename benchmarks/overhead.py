@@ -1,11 +1,9 @@
-"""What Phalanx costs while a job runs: steps a second, the agent's memory, its checks, and `phalanx ls`."""
+"""What Phalanx costs while a job runs: steps a second, the agent's memory, and its checks."""
 
 import json
-import shutil
 import socket
 import statistics
 import subprocess
-import time
 from functools import partial
 
 import psutil
@@ -31,12 +29,6 @@ def status(contender):
     return json.loads(subprocess.check_output(["phalanx", "status", "--json"], env=contender.env))
 
 
-def timed(command, env):
-    began = time.perf_counter()
-    subprocess.run(command, env=env, check=True, capture_output=True)
-    return time.perf_counter() - began
-
-
 def seconds_of_checks():
     """With no set-up and nothing to preload, the checks are all that lies between joining and running."""
     with started([*PHALANX, "--nodes=2", "--", "true"]) as contender:
@@ -55,12 +47,3 @@ with started([*PHALANX, "--nodes=2", "steps.py", "{folder}", 10**9]) as contende
     cpu = agents[0].cpu_percent(interval=10)
     print(f"\nNode 0's agent: {agents[0].memory_info().rss / 1e6:.1f} MB resident, {cpu:.1f}% of a core")
 print(f"Checks before step 1, 2 nodes: {statistics.median(seconds_of_checks() for _ in range(9)):.3f} s")
-
-with started([*PHALANX, "--", "true"]) as contender:
-    contender.finish()
-    run = next(contender.folder.glob("home/runs/*"))
-    for copy in range(199):
-        shutil.copytree(run, run.with_name(f"copy{copy}"), ignore=shutil.ignore_patterns("runtime"))
-    commands = {"phalanx ls": ["phalanx", "ls"], "python -c pass": ["python", "-c", "pass"]}
-    measures = {name: partial(timed, command, contender.env) for name, command in commands.items()}
-    compare("Listing 200 runs", "s", measures, rounds=15, baseline="python -c pass")

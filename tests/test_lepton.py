@@ -2,12 +2,18 @@
 
 import os
 import shutil
+import tarfile
+import time
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings, strategies
 
-from phalanx.backends.base import Place
+from phalanx.backends import handle
+from phalanx.backends.base import Place, Presence
+from phalanx.backends.lepton import listener, packet
 from phalanx.backends.lepton.backend import LeptonBackend
+from phalanx.hosts.host import LinkDown
 from phalanx.record import frames
 from phalanx.record.files import write_json
 from phalanx.record.folder import RunFolder
@@ -28,8 +34,70 @@ def test_a_frame_can_name_only_a_record(path):
     assert frames.decode(f'phalanx:1 ["{path}", 0, 1, "x"]') is None
 
 
+@pytest.fixture
+def launch(tmp_path):
+    (launch := RunFolder(tmp_path).launch(1)).path.mkdir(parents=True)
+    return launch
+
+
+def backend_with(workspace):
+    backend = LeptonBackend(Place("lepton", None, "/runs", None, (("url", "http://127.0.0.1:1"),)))
+    backend._workspace = workspace
+    return backend
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_released_job_is_asked_for_at_most_once(launch, is_cancelled):
+    workspace = Mock(**{"create_job.side_effect": LinkDown("lost"), "jobs.side_effect": LinkDown("down")})
+    backend = backend_with(workspace)
+    backend._lend = lambda *_: is_cancelled and launch.cancel_file.touch()
+    write_json(launch.manifest_file, {"metadata": {"id": "j"}, "spec": {"envs": []}})
+    backend.release(launch)  # An error would have the usher release it again.
+    assert (workspace.create_job.call_count, launch.result_file.exists()) == (not is_cancelled, is_cancelled)
+
+
+def test_a_job_whose_request_is_still_on_its_way_is_queued(launch):
+    backend = backend_with(Mock(**{"jobs.return_value": []}))
+    write_json(launch.submission_file, {"name": "j", "time": time.time()})
+    assert backend.poll([launch])[0].presence is Presence.UNREACHABLE
+    handle.hold(launch, os.getpid(), "waiting for another run")
+    assert backend.poll([launch])[0].presence is Presence.WAITING
+
+
+def test_a_job_is_stopped_even_while_its_log_is_down(launch):
+    workspace = Mock(**{"find.return_value": {"metadata": {}}, "history.side_effect": LinkDown("down")})
+    write_json(launch.handle_file, {"job": "j"})
+    with pytest.raises(LinkDown):
+        backend_with(workspace).cancel(launch, at_once=False)
+    workspace.request.assert_called_once_with("PATCH", "/jobs/j", {"spec": {"stopped": True}})
+
+
+def test_reading_the_log_of_a_job_that_never_pauses_ends(launch):
+    lengths = iter([100, 100, 7, 3, 4])
+    workspace = Mock(history=lambda job, start, limit: [(start + n, "line") for n in range(next(lengths))])
+    listener.listen(workspace, launch, "j")
+    assert list(lengths) == [3, 4]
+
+
+def test_code_and_a_function_that_never_reached_a_worker_come_with_the_next_launch(launch):
+    run, (second, third) = launch.run, map(launch.run.launch, (2, 3))
+    for file in (run.header_file, launch.call_file, second.code_archive, third.request_file):
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+
+    def packed():
+        packet.pack(third)
+        with tarfile.open(third.packet_file) as opened:
+            return opened.getnames()[1:]
+
+    assert packed() == ["launches/1/call.pickle", "launches/2/code.tar", "launches/3/launch.json"]
+    run.attempt(1).path.mkdir(parents=True)
+    write_json(run.attempt(1).claim_file, {"launch": 1})
+    assert packed() == ["launches/2/code.tar", "launches/3/launch.json"]
+
+
 @pytest.mark.parametrize(("theirs", "ours"), [("Archived", "unknown"), ("Completed", "unknown"), ("Failed", "failed")])
-def test_leptons_word_alone_is_no_success(tmp_path, theirs, ours):
+def test_leptons_word_alone_is_no_success(launch, theirs, ours):
     """Our own server archives nothing, and loses no log."""
 
     class Workspace:
@@ -39,9 +107,7 @@ def test_leptons_word_alone_is_no_success(tmp_path, theirs, ours):
         def history(self, *_):
             return []
 
-    backend = LeptonBackend(Place("lepton", None, "/runs", None, (("url", "http://127.0.0.1:1"),)))
-    backend._workspace = Workspace()
-    (launch := RunFolder(tmp_path).launch(1)).path.mkdir(parents=True)
+    backend = backend_with(Workspace())
     write_json(launch.handle_file, {"job": "j"})
     assert "have yet to come" in backend.poll([launch])[0].reason
     os.utime(launch.ended_file, (0, 0))

@@ -1,5 +1,6 @@
 """What travels with a job, and what stays."""
 
+import os
 import subprocess
 import sys
 
@@ -109,4 +110,27 @@ def test_new_code_may_turn_a_folder_into_a_link(user):
     (user.project / "conf").rename(user.project / "conf2")
     (user.project / "conf").symlink_to("conf2")
     user.write("conf2/a", "new")
+    user.phalanx("resume", job.id, "--update-code")
+
+
+def test_unchanged_code_shares_the_last_archive_and_an_edit_that_keeps_size_and_time_does_not(user):
+    for number in range(500):
+        user.write(f"part/{number}.txt", "old")
+    file = user.project / "part/7.txt"
+
+    def archive():
+        return user.run("--", "cat", "part/7.txt").folder.launch(1).code_archive
+
+    assert (first := archive()).samefile(archive())
+    before = file.stat()
+    file.write_text("new")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "new" in user.run("--", "cat", "part/7.txt").stdout
+    assert (first.stat().st_nlink, len(list(user.home.glob("frozen/*")))) == (2, 1)
+
+
+def test_new_code_has_an_edit_that_keeps_size_and_time(user):
+    job = user.run(user.write("t.py", "assert 0"), code=1)
+    before = (user.project / "t.py").stat()
+    os.utime(user.project / user.write("t.py", "assert 1"), ns=(before.st_atime_ns, before.st_mtime_ns))
     user.phalanx("resume", job.id, "--update-code")

@@ -2,10 +2,13 @@
 
 import os
 import signal
+import subprocess
 
 import psutil
 import pytest
 from harness import TWO_BY_TWO, is_gone, until
+
+from phalanx.agent import processes
 
 STUBBORN = """
     import os, signal, subprocess, sys, time
@@ -136,3 +139,14 @@ def test_a_python_whose_path_is_replaced_is_still_watched_or_else_said_not_to_be
     job = user.start("--", "bash", "t.sh")
     assert "cannot be watched" in job.await_event("warning")["text"]
     job.cancel()
+
+
+@pytest.mark.parametrize("kernel_lists_children", [False, processes._LISTS_CHILDREN])
+def test_descendants_are_found_with_or_without_the_kernels_list(monkeypatch, kernel_lists_children):
+    monkeypatch.setattr(processes, "_LISTS_CHILDREN", kernel_lists_children)
+    command = ["sh", "-c", "(cat; :); :"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as shell:
+        until(lambda: len(psutil.Process(shell.pid).children(recursive=True)) == 2, "the subshell and cat")
+        subshell, cat = psutil.Process(shell.pid).children(recursive=True)
+        assert [each.pid for each in processes.descendants(shell.pid)] == [subshell.pid, cat.pid]
+        assert processes.descendants(shell.pid, spare_trees=[subshell.pid]) == []

@@ -87,6 +87,7 @@ def test_bad_names_are_refused_before_anything_is_sent(client):
     }
     for option, words in refusals.items():
         assert words in client.refused("run", *client.on, option, "--", "true")
+    assert "dummy-value" not in client.refused("run", *client.on, "--secret=KEY=dummy-value", "--", "true")
     client.env["LEPTON_WORKSPACE_URL"] = "http://127.0.0.1:1/elsewhere"
     assert f"not logged in to {client.url}" in client.refused("run", *client.on, "--", "true")
 

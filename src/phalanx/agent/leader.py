@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import resource
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from phalanx.record.words import duration
 _TICK = 0.25
 _LONGEST_TICK = 1.0
 _SPARE_HANDSHAKES = 64
+_OWN_FILES = 256
 _TOO_SHORT_TO_QUEUE = 15.0
 
 
@@ -63,6 +65,10 @@ class Leader:
             self._abandoned_because = what
 
     async def run(self) -> None:
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # The usual limit is 1,024, and each node may hold a connection and a handshake.
+        if 0 <= allowed < (needed := 2 * self._job.nodes + _OWN_FILES):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if most < 0 else min(needed, most), most))
         listener = network.bind(self._context.placement.loopback)
         server = await asyncio.start_server(self._admit, sock=listener, backlog=1024)
         try:

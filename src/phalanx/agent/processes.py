@@ -2,15 +2,17 @@
 
 import contextlib
 import ctypes
+import glob
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 _LINUX = sys.platform == "linux"
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _UNKILLABLE_AFTER = 10.0
@@ -68,14 +70,31 @@ def ancestors(pid: int) -> Iterator[int]:
 
 
 def descendants(root: int, spare_trees: Collection[int] = ()) -> list[Process]:
+    children = _listed_children if _LISTS_CHILDREN else _children_by_scan()
+    found: list[Process] = []
+    seen, parents = set(spare_trees), [root]
+    while parents:
+        fresh = {each.pid: each for each in children(parents.pop()) if each.pid not in seen}
+        seen |= fresh.keys()
+        parents += fresh
+        found += fresh.values()
+    return found
+
+
+def _listed_children(parent: int) -> list[Process]:
+    """Unlike a scan, this costs nothing for the other processes of the host, such as other agents'."""
+    pids: list[bytes] = []
+    for path in glob.glob(f"/proc/{parent}/task/*/children"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            pids += file.read().split()
+    return [each for each in map(look_up, map(int, pids)) if each and each.parent == parent]
+
+
+def _children_by_scan() -> Callable[[int], list[Process]]:
     children: dict[int, list[Process]] = {}
     for process in _everything():
-        if process.pid not in spare_trees:
-            children.setdefault(process.parent, []).append(process)
-    found = children.pop(root, [])
-    for process in found:
-        found += children.pop(process.pid, [])
-    return found
+        children.setdefault(process.parent, []).append(process)
+    return lambda parent: children.get(parent, [])
 
 
 def send(pids: Iterable[int], number: int) -> None:

@@ -1,5 +1,6 @@
 """One attempt as a state machine. It touches no socket, file, process or clock, so tests can drive it."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -66,6 +67,7 @@ class Survey:
     number: int
     deadline: float
     then: list[Callable[[list[Json], list[int]], None]]
+    awaited: set[int]
     answers: dict[int, list[Json]] = field(default_factory=dict)
 
 
@@ -77,6 +79,9 @@ class Supervisor:
         self._effects = effects
         self._began = self._phase_began = self._now = now
         self._members: dict[int, Member] = {}
+        # Counted as they come, so that no message costs a pass over all nodes.
+        self._reports: Counter[str] = Counter()
+        self._at_work: set[int] = set()
         self._quiet = QuietWatch(job, now)
         self._failures: dict[tuple[int, int | None], Failure] = {}
         self._finished: list[Failure] = []
@@ -95,6 +100,7 @@ class Supervisor:
         if self.phase is not Phase.GATHERING:
             return
         self._members[node] = Member(hello)
+        self._at_work.add(node)
         self._effects.send(node, "enlist")
         if len(self._members) == self._job.nodes:
             self._enter(Phase.PREPARING)
@@ -108,6 +114,9 @@ class Supervisor:
         if member is None or member.lost or self.phase is Phase.ENDED:
             return
         member.lost = True
+        self._at_work.discard(node)
+        if self._survey:
+            self._survey.awaited.discard(node)
         host = member.hello["host"]
         # A node whose ranks have all finished is no longer needed; and the first fault stays the cause.
         if not self._done(member) and not self._culprits():
@@ -136,7 +145,8 @@ class Supervisor:
         """`then` gets the stacks and the nodes that did not answer."""
         if self._survey is None:
             self._surveys += 1
-            self._survey = Survey(self._surveys, self._now + _SURVEY_TIMEOUT, [])
+            present = {node for node, member in self._members.items() if not member.lost}
+            self._survey = Survey(self._surveys, self._now + _SURVEY_TIMEOUT, [], present)
             self._broadcast("stacks", survey=self._surveys)
         self._survey.then.append(then)
 
@@ -224,9 +234,9 @@ class Supervisor:
 
     def _on_ready(self, node: int, member: Member, message: Json) -> None:
         member.ready = message
-        everyone = {index: each.ready for index, each in sorted(self._members.items()) if each.ready}
-        if self.phase is not Phase.PREPARING or len(everyone) < self._job.nodes:
+        if not self._is_last("ready") or self.phase is not Phase.PREPARING:
             return None
+        everyone = {index: each.ready for index, each in sorted(self._members.items()) if each.ready}
         for index, ready in everyone.items():
             for program in ("python", "torch"):
                 theirs, ours = (each["versions"].get(program) for each in (ready, everyone[0]))
@@ -240,15 +250,15 @@ class Supervisor:
 
     def _on_assembled(self, node: int, member: Member, message: Json) -> None:
         member.offer = message["offer"]
-        if self.phase is Phase.PREPARING and all(each.offer is not None for each in self._members.values()):
+        if self._is_last("assembled") and self.phase is Phase.PREPARING:
             self._start_ranks()
         elif self.phase is Phase.PREPARING and node == 0 and frameworks.BY_LAUNCHER[self._job.launcher].head_first:
             self._assemble(list(range(1, self._job.nodes)))
 
     def _on_started(self, node: int, member: Member, message: Json) -> None:
         member.started = message
-        started = [each.started for _, each in sorted(self._members.items()) if each.started]
-        if len(started) == self._job.nodes:
+        if self._is_last("started"):
+            started = [each.started for _, each in sorted(self._members.items()) if each.started]
             pids = [pid for each in started for pid in each["pids"]]
             self._effects.event("running", pids=pids, forked=all(each["forked"] for each in started))
 
@@ -279,25 +289,24 @@ class Supervisor:
     def _on_stacks(self, node: int, member: Member, message: Json) -> None:
         if self._survey and message["survey"] == self._survey.number:
             self._survey.answers[node] = message["stacks"]
+            self._survey.awaited.discard(node)
 
     def _on_idle(self, node: int, member: Member, message: Json) -> None:
         member.summary = message
+        self._at_work.discard(node)
 
     # Transitions
 
     def _settle(self) -> None:
-        present = [node for node, member in self._members.items() if not member.lost]
-        if survey := self._survey:
-            silent = [node for node in present if node not in survey.answers]
-            if not silent or self._now >= survey.deadline:
-                self._survey = None
-                for then in survey.then:
-                    then([stack for answer in survey.answers.values() for stack in answer], silent)
+        if (survey := self._survey) and (not survey.awaited or self._now >= survey.deadline):
+            self._survey = None
+            for then in survey.then:
+                then([stack for answer in survey.answers.values() for stack in answer], sorted(survey.awaited))
         if self.phase is Phase.RUNNING and self._all_succeeded():
             self._stop(_GRACE_AFTER_FAILURE, "finished")
         elif self.phase is Phase.INQUIRING and self._all_accounted_for():
             self._stop_after_failure()
-        if self.phase is Phase.STOPPING and all(self._members[node].summary for node in present):
+        if self.phase is Phase.STOPPING and not self._at_work:
             self._enter(Phase.ENDED)
             self._check_one_group()
 
@@ -406,6 +415,11 @@ class Supervisor:
             self._warn(blame.never_one_group(largest, expected))
 
     # Helpers
+
+    def _is_last(self, report: str) -> bool:
+        """Each node makes it once."""
+        self._reports[report] += 1
+        return self._reports[report] == self._job.nodes
 
     def _absentees(self) -> Cause:
         absent = [node for node in range(self._job.nodes) if node not in self._members]

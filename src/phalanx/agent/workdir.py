@@ -1,6 +1,7 @@
 """Laying the frozen code and the links into a run's work folder."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import tarfile
@@ -48,18 +49,20 @@ def _apply(code: Path, previous: Path | None, work_dir: Path) -> None:
     before = {}
     if previous:
         with tarfile.open(previous) as archive:
-            before = {member.name: _version(member) for member in archive}
+            before = {member.name: _version(archive, member) for member in archive}
     with tarfile.open(code) as archive:
         for member in archive:
-            if before.pop(member.name, None) != _version(member) or member.isdir():
+            if member.name not in before or before.pop(member.name) != _version(archive, member) or member.isdir():
                 _extract(archive, member, work_dir)
     for deleted in (work_dir / name for name in before if name.endswith(".py")):
         if deleted.parent.resolve() == deleted.parent:
             deleted.unlink(missing_ok=True)
 
 
-def _version(member: tarfile.TarInfo) -> tuple[object, ...]:
-    return member.type, member.size, member.mtime, member.mode, member.linkname
+def _version(archive: tarfile.TarFile, member: tarfile.TarInfo) -> tuple[object, ...]:
+    content = archive.extractfile(member) if member.isfile() else None
+    digest = content and hashlib.sha256(content.read()).digest()
+    return member.type, digest, member.mtime, member.mode, member.linkname
 
 
 def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, work_dir: Path) -> None:

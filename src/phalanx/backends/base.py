@@ -11,6 +11,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from phalanx.backends import named
 from phalanx.errors import PhalanxError
 from phalanx.home import runs_dir
 from phalanx.hosts import mirror
@@ -41,7 +42,11 @@ class Place(NamedTuple):
     @property
     def is_remote(self) -> bool:
         """Whether the nodes have other files than this machine."""
-        return bool(self.host) or self.backend in ("kubernetes", "lepton")
+        return bool(self.host) or not named(self.backend).sees_our_files
+
+    def is_a(self, backend: str) -> bool:
+        """Whether its backend is that one, or is derived from it."""
+        return issubclass(named(self.backend), named(backend))
 
 
 class Rejected(PhalanxError):
@@ -114,12 +119,22 @@ class Backend(ABC):
     orders_runs: bool
     poll_interval: float
     """The shortest pause between two looks at a run."""
+    sees_our_files = True
+    """Its nodes have this machine's folders, unless the place has a host."""
+    takes_batch_scripts = False
     runs_in_pods = False
     """Every job needs an image, and may name the cluster's own secrets and volumes."""
     has_own_names = False
     """Shapes and mounts are the platform's, and are passed on as they were typed."""
     cannot: Mapping[str, str] = {}
     """Of "files", "shell" and "stacks": those that it lacks, each with why."""
+    options: Sequence[str] = ()
+    """The names of the settings that `target add` may give it."""
+
+    @classmethod
+    def locate(cls, place: Place, storage: str | None, defaults: Json) -> tuple[Place, str | None]:
+        """Check and complete a new target's place, which has the settings as they were given, and its storage."""
+        return place, storage
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -220,17 +235,17 @@ class Backend(ABC):
     def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
         """A local command that runs `command` (a shell if empty) on a node, with the job's environment."""
 
-    def _own(self, launch: Launch) -> Launch:
-        """The client's own folder for a launch."""
-        return RunFolder(runs_dir() / launch.run.id).launch(launch.number)
+    def _real(self, launch: Launch) -> Launch:
+        """As its nodes see it."""
+        return self.folder(launch.run.id).launch(launch.number)
 
     def _conclude(self, launch: Launch, outcome: Outcome, replace: bool = False) -> None:
         """Record an end that only the scheduler knows of."""
-        real, content = self.folder(launch.run.id).launch(launch.number), json.dumps(outcome.to_json()).encode()
+        real, content = self._real(launch), json.dumps(outcome.to_json()).encode()
         with contextlib.suppress(FileNotFoundError):
             self.host.ask("create", path=str(real.result_file), data=content, replace=replace)
         self.host.ask("remove", path=str(real.secrets_file))
-        self.refresh([self._own(launch).run], Part.STATE)
+        self.refresh([clients_copy(launch).run], Part.STATE)
 
     @contextlib.contextmanager
     def _outcome_in_doubt(self, launch: Launch) -> Iterator[None]:
@@ -241,6 +256,10 @@ class Backend(ABC):
             raise PhalanxError(
                 f"{outage} Run {run} may or may not be queued: `phalanx status {run}` will tell."
             ) from None
+
+
+def clients_copy(launch: Launch) -> Launch:
+    return RunFolder(runs_dir() / launch.run.id).launch(launch.number)
 
 
 def launch_name(run_name: str | None, launch: Launch, longest_part: int) -> str:

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from phalanx.backends import KINDS, at
+from phalanx.backends import BUILT_IN, at
 from phalanx.backends.base import Place
 from phalanx.errors import PhalanxError
 from phalanx.home import home
@@ -56,9 +56,9 @@ def find(name: str) -> Target:
             return Target.from_json({**stored, "name": name})
         except (KeyError, TypeError, ValueError):
             raise PhalanxError(f"{_file(name)} is damaged. Mend it, or `phalanx target rm {name}`.") from None
-    if name in KINDS:
+    if name in BUILT_IN:
         return Target(name, Place(name))
-    known = list(dict.fromkeys([*KINDS, *saved]))
+    known = list(dict.fromkeys([*BUILT_IN, *saved]))
     close = difflib.get_close_matches(name, known, n=1)
     advice = f"Did you mean {close[0]}?" if close else f"There are {', '.join(known)}; `phalanx target add` saves more."
     raise PhalanxError(f"There is no target named {name}. {advice}")
@@ -81,10 +81,6 @@ def require_name(name: str) -> None:
 
 
 def checked_place(backend: str, host: str | None, run_root: str | None, python: str | None) -> Place:
-    if backend not in KINDS:
-        raise PhalanxError(f"There is no backend named {backend}. There are {', '.join(KINDS)}.")
-    if backend == "local" and (host or run_root or python):
-        raise PhalanxError("A local target runs here, under PHALANX_HOME. Remove --host, --run-root and --python.")
     if host is not None and not re.fullmatch(r"\w[\w.@:%+/\[\]-]*", host):
         raise PhalanxError(f"{host!r} is not a host. Give what you type after `ssh`; options go in ~/.ssh/config.")
     if run_root and (":" in run_root or "$" in run_root or not run_root.isprintable()):

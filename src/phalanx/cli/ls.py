@@ -1,3 +1,4 @@
+import gc
 import time
 from typing import Annotated
 
@@ -21,6 +22,7 @@ def ls(
     from phalanx.runs import index
     from phalanx.runs.run import statuses
 
+    gc.disable()  # The collector would go over thousands of runs' statuses again and again, and free none.
     listing = index.read()
     for problem in listing.problems:
         terminal.warning(problem)

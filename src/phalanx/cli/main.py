@@ -72,6 +72,11 @@ def _root(
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Typer would build every command's options first, which takes longer than most commands' own work.
+    if asked := [
+        each for each in app.registered_commands if each.callback and [each.callback.__name__] == sys.argv[1:2]
+    ]:
+        app.registered_commands, app.registered_groups = asked, []
     try:
         app(prog_name="phalanx")
     except PhalanxError as error:

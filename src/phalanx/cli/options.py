@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +16,19 @@ def _option(metavar: str | None, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
-RunName = Annotated[str, typer.Argument(metavar="RUN", help='An id, a unique prefix of one, a name, or "last".')]
+def complete_run(incomplete: str) -> list[str]:
+    from phalanx.runs.find import names
+
+    known = dict.fromkeys(word for run in names().items() for word in run)
+    return [word for word in known if word.startswith(incomplete) and re.fullmatch(r"[\w.-]+", word)][:50]
+
+
+RunName = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN", help='An id, a unique prefix of one, a name, or "last".', autocompletion=complete_run
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id and leave it running.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted, and stop.")]

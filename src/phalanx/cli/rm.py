@@ -2,13 +2,17 @@ from typing import Annotated
 
 import typer
 
+from phalanx.cli.options import complete_run
 from phalanx.console import terminal
 
 _STOP_TIMEOUT = 60.0
 
 
 def rm(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help='Ids, unique prefixes or names, or "last".')],
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN...", help='Ids, unique prefixes or names, or "last".', autocompletion=complete_run),
+    ],
     force: Annotated[bool, typer.Option("--force", "-f", help="Kill a live run first.")] = False,
     forget: Annotated[
         bool, typer.Option("--forget", help="Delete only this machine's copy of a run whose host is gone for good.")

@@ -33,6 +33,9 @@ def add(
         str | None, typer.Option(metavar="URL", help="Ray: its dashboard, as in http://head:8265.")
     ] = None,
     autoscaling: Annotated[bool, typer.Option("--autoscaling", help="Ray: the cluster grows to fit a job.")] = False,
+    setting: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For a backend of another package. Repeatable.")
+    ] = None,
     run_root: Annotated[
         str | None, typer.Option(metavar="PATH", help="A folder for runs that all nodes share.")
     ] = None,
@@ -56,37 +59,27 @@ def add(
     environment: options.Environment = None,
 ) -> None:
     """Save a place to run. The job's options that are given here become its defaults."""
+    from phalanx import backends
     from phalanx.backends import targets
+    from phalanx.backends.base import Place
 
     targets.require_name(target)
     defaults = _keys_given(ctx)
-    cluster = {"volume": volume, "namespace": namespace, "context": context, "helper_image": helper_image}
-    if backend == "kubernetes":
-        from phalanx.backends.kubernetes import settings
-
-        if host:
-            raise PhalanxError("Kubernetes is reached through your kubeconfig. Remove --host; --context chooses one.")
-        place = settings.new_place(cluster, run_root, python, defaults)
-        if storage and not storage.startswith("s3://"):
-            storage = settings.Settings.of(place).on_volume(storage, "--storage")
-    elif given := [name for name, value in cluster.items() if value]:
-        raise PhalanxError(f"--{given[0].replace('_', '-')} is for --backend kubernetes. Remove it.")
-    elif backend == "lepton":
-        from phalanx.backends.lepton.backend import new_place
-
-        if host:
-            raise PhalanxError("Lepton is reached through `lep login`. Remove --host.")
-        place = new_place(run_root, python)
-        storage = storage or f"{place.run_root}/.storage"
-    else:
-        place = targets.checked_place(backend, host, run_root, python)
-    if backend == "ray":
-        from phalanx.backends.ray.backend import with_address
-
-        place = with_address(place, address, autoscaling)
-        storage = storage or f"{place.run_root}/.storage"
-    elif address or autoscaling:
-        raise PhalanxError("--address and --autoscaling are for --backend ray. Remove them.")
+    kind = backends.named(backend)
+    given = {"volume": volume, "namespace": namespace, "context": context, "helper_image": helper_image}
+    given |= {"address": address, "autoscaling": "yes" * autoscaling}
+    given = {name: value for name, value in given.items() if value}
+    if strays := [name.replace("_", "-") for name in given if name not in kind.options]:
+        raise PhalanxError(f"The backend {backend} has no use for --{strays[0]}. Remove it.")
+    for name, _, value in (each.partition("=") for each in setting or []):
+        if not value or name not in kind.options:
+            raise PhalanxError(f"--setting {name}: give NAME=VALUE. {backend} has {', '.join(kind.options) or 'none'}.")
+        given[name] = value
+    # Paths that are not this machine's cannot be checked here.
+    place = (targets.checked_place if kind.sees_our_files else Place)(backend, host, run_root, python)
+    settings = tuple(sorted((name, str(value)) for name, value in given.items()))
+    place, storage = kind.locate(place._replace(settings=settings), storage, defaults)
+    place = place._replace(backend=backend)
     shapes = {}
     with contextlib.suppress(PhalanxError):
         shapes = targets.find(target).shapes

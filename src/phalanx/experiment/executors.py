@@ -123,9 +123,7 @@ class SlurmExecutor(Executor):
     setup_lines: str | None = None
 
     def target(self) -> Target:
-        target = targets.find(self.on)
-        if target.place.backend != "slurm":
-            raise PhalanxError(f"The target {self.on} is not Slurm. Use Executor(on={self.on!r}).")
+        target = _target_of_kind(self.on, "Slurm")
         if self.tunnel is None:
             return target
         host = (
@@ -184,9 +182,7 @@ class KubernetesExecutor(Executor):
     def target(self) -> Target:
         from phalanx.backends.kubernetes import settings
 
-        target = targets.find(self.on)
-        if target.place.backend != "kubernetes":
-            raise PhalanxError(f"The target {self.on} is not Kubernetes. Use Executor(on={self.on!r}).")
+        target = _target_of_kind(self.on, "Kubernetes")
         given = {name: getattr(self, name) for name in ("volume", "namespace", "context", "helper_image")}
         if not any(given.values()):
             return target
@@ -228,9 +224,7 @@ class RayExecutor(Executor):
     def target(self) -> Target:
         from phalanx.backends.ray.backend import with_address
 
-        target = targets.find(self.on)
-        if target.place.backend != "ray":
-            raise PhalanxError(f"The target {self.on} is not Ray. Use Executor(on={self.on!r}).")
+        target = _target_of_kind(self.on, "Ray")
         if not (self.address or self.run_root or self.autoscaling):
             return target
         place = with_address(targets.checked_place("ray", None, self.run_root, None), self.address, self.autoscaling)
@@ -258,9 +252,7 @@ class LeptonExecutor(Executor):
     def target(self) -> Target:
         from phalanx.backends.lepton.backend import new_place
 
-        target = targets.find(self.on)
-        if target.place.backend != "lepton":
-            raise PhalanxError(f"The target {self.on} is not Lepton. Use Executor(on={self.on!r}).")
+        target = _target_of_kind(self.on, "Lepton")
         if not self.nemo_run_dir:
             return target
         place = new_place(self.nemo_run_dir, target.place.python)
@@ -280,6 +272,13 @@ _SBATCH_FIELDS = (
     *("account", "partition", "qos", "time", "constraint", "exclude", "gres", "gpus_per_task", "cpus_per_task"),
     *("cpus_per_gpu", "mem", "mem_per_cpu", "mem_per_gpu", "exclusive", "comment"),
 )
+
+
+def _target_of_kind(name: str, kind: str) -> Target:
+    target = targets.find(name)
+    if not target.place.is_a(kind.lower()):
+        raise PhalanxError(f"The target {name} is not {kind}. Use Executor(on={name!r}).")
+    return target
 
 
 def variables(given: Mapping[str, object] | None) -> dict[str, str]:
@@ -307,7 +306,7 @@ def with_own_python(values: Json, target: Target) -> Json:
     given = target.defaults | values
     if (
         target.place.is_remote
-        or target.place.backend == "ray"
+        or target.place.is_a("ray")
         or given.get("image")
         or os.path.dirname(found) == folder
         or "PATH" in given.get("env", {})

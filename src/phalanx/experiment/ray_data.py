@@ -18,9 +18,9 @@ def pack(datasets: Mapping[str, Any], target: Target) -> tuple[dict[str, bytes],
             raise PhalanxError(f"The dataset {name} must be px.data.read_parquet(PATH_OR_URL), or a Ray Dataset.")
     import ray
 
-    if target.place.backend == "ray":
+    if target.place.is_a("ray"):
         return {name: _recipe(name, dataset) for name, dataset in datasets.items()}, {}
-    if target.place.backend != "local":
+    if not target.place.is_a("local"):
         raise PhalanxError(
             f"No Ray runs on {target.name} to stream a Ray Dataset. "
             "Use px.data.read_parquet, or run a Ray Train script with --launcher ray."

@@ -108,7 +108,7 @@ def _gpus_a_node(target: Target, given: Json) -> int:
         return 0
     if shape := target.shapes.get(given.get("shape", "")):
         return int(shape.get("gpus_per_node", 1))
-    if target.place.backend != "slurm":  # Such a scheduler packs small nodes onto a machine itself.
+    if not target.place.is_a("slurm"):  # Such a scheduler packs small nodes onto a machine itself.
         return 1
     named = given.get("partition", "").split(",")
     pools = [pool for pool in backend.pools() if (pool.name in named if any(named) else pool.is_default)]

@@ -18,20 +18,17 @@ _ROOM_TO_GROW = 65536
 class Part(Enum):
     """What is copied only when it is asked for, beside the state."""
 
-    STATE = ()
+    STATE = (
+        *(f"launches/*/{name}" for name in ("launch.json", "handle.json", "submission.json", "cancel", "result.json")),
+        "launches/*/waiting.json",
+        *(f"attempts/*/{name}" for name in ("claim.json", "events.jsonl", "outcome.json")),
+    )
     HISTORY = ("attempts/*/usage-*.jsonl", "attempts/*/training-*.jsonl", "attempts/*/progress.json")
     LOGS = ("attempts/*/*.log", "launches/*/agents.log")
     METRICS = ("attempts/*/metrics-*.jsonl",)
     RETURNS = ("attempts/*/returned.pickle", "attempts/*/raised-*.pickle")
     STACKS = ("launches/*/stack-requests/*.json",)
     SCHEDULER_LOG = ("launches/*/agents.log",)
-
-
-_STATE = (
-    *(f"launches/*/{name}" for name in ("launch.json", "handle.json", "submission.json", "cancel", "result.json")),
-    "launches/*/waiting.json",
-    *(f"attempts/*/{name}" for name in ("claim.json", "events.jsonl", "outcome.json")),
-)
 
 
 def update(host: Host, copies: Mapping[RunFolder, RunFolder], part: Part) -> None:
@@ -56,7 +53,7 @@ def update(host: Host, copies: Mapping[RunFolder, RunFolder], part: Part) -> Non
 
 def _changes(host: Host, copies: Mapping[RunFolder, RunFolder], part: Part) -> dict[Span, tuple[Path, float]]:
     roots = [str(original.path) for original in copies.values()]
-    listings = host.ask("matching", roots=roots, patterns=[*_STATE, *part.value])
+    listings = host.ask("matching", roots=roots, patterns=sorted({*Part.STATE.value, *part.value}))
     changes = {}
     for (copy, original), listing in zip(copies.items(), listings, strict=True):
         for name, (size, mtime) in listing.items():

@@ -1,5 +1,7 @@
 """Finding runs by id, prefix or name."""
 
+import os
+
 from phalanx.errors import PhalanxError
 from phalanx.home import home, runs_dir
 from phalanx.runs import index
@@ -15,12 +17,19 @@ def names() -> dict[str, str]:
 
 def find(reference: str, unique_name: bool = False) -> Run:
     """`reference` is an id, a unique prefix of one, "last", or a name (its newest run, unless `unique_name`)."""
-    ids = index.ids()
-    if reference in ids:
+    if reference.isalnum() and os.path.isdir(runs_dir() / reference):
         return Run.open(runs_dir() / reference)
-    runs = names()
-    if reference == "last" and runs:
-        return Run.open(runs_dir() / next(iter(runs)))
+    ids, runs = index.ids(), names()
+    if reference == "last":
+        last = Run.open(runs_dir() / next(iter(runs))) if runs else None
+        # An older run's success must not stand in for one that cannot be read.
+        for folder in (runs_dir() / each for each in ids if each not in runs):
+            if folder.is_dir() and (not last or folder.stat().st_mtime > last.header["created"]):
+                raise PhalanxError(
+                    f"Run {folder.name} may be the last, and cannot be read. `phalanx status {folder.name}` says why."
+                )
+        if last:
+            return last
     named = [run for run, name in runs.items() if name == reference]
     matches = (named if unique_name else named[:1]) or [
         each for each in ids if reference and each.startswith(reference)

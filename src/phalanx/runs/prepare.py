@@ -128,6 +128,8 @@ def _prepare(
     call: Json | None,
 ) -> Prepared:
     backend = backends.at(target.place)
+    if asked.as_is and not backend.takes_batch_scripts:
+        raise PhalanxError("--as-is hands a script to sbatch. Choose a Slurm target with --on.")
     spec = asked if asked.as_is else _on_target(asked, target, backend)
     with about("code"):
         fetched = sources.fetch(spec.code, target) if spec.code and not kept else None
@@ -188,7 +190,7 @@ def _prepare(
 def _on_target(asked: JobSpec, target: Target, backend: Backend) -> JobSpec:
     shape = asked.shape or target.defaults.get("shape")
     # This machine has no shapes, and a rehearsal on it does without.
-    if shape and not backend.has_own_names and (target.shapes or target.place.backend != "local"):
+    if shape and not backend.has_own_names and (target.shapes or not target.place.is_a("local")):
         with about("shape"):
             asked = with_shape(asked, shape, target.shapes, target.name)
     spec = with_defaults(asked, target.defaults, target.name)

@@ -11,7 +11,7 @@ from dataclasses import asdict
 
 from phalanx import __version__
 from phalanx.backends import handle
-from phalanx.backends.base import Rejected, Turn
+from phalanx.backends.base import Rejected, Turn, clients_copy
 from phalanx.errors import PhalanxError
 from phalanx.home import runs_dir
 from phalanx.hosts.host import LinkDown, connect
@@ -71,7 +71,7 @@ def stage(prepared: Prepared, say: Say, twin: Prepared | None = None, after: Seq
 
 
 def own_launch(prepared: Prepared) -> Launch:
-    return RunFolder(runs_dir() / prepared.plan.launch.run.id).launch(prepared.plan.launch.number)
+    return clients_copy(prepared.plan.launch)
 
 
 @contextlib.contextmanager

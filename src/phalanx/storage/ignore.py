@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-_Layers = tuple[tuple[Path, GitIgnoreSpec], ...]
+_Layers = tuple[tuple[str, GitIgnoreSpec], ...]
+"""Each with its folder. Paths are plain text here, since a Path for each file would double the time."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Rules:
 
     git: _Layers = ()
     ours: _Layers = ()
-    tracked: frozenset[Path] = frozenset()
+    tracked: frozenset[str] = frozenset()
     """Files that git tracks although a pattern names them, with their folders. Git does not ignore these."""
     only_tracked: bool = False
 
@@ -39,23 +40,24 @@ class Rules:
             self.git + _layer(folder, folder / ".gitignore"),
             self.ours + _layer(folder, folder / ".phalanxignore"),
             self.tracked,
-            folder in self.tracked and self._named_by_git(folder) and _verdict(self.ours, folder, True) is None,
+            str(folder) in self.tracked
+            and self._named_by_git(folder)
+            and _verdict(self.ours, str(folder), True) is None,
         )
 
-    def ignores(self, path: Path, is_folder: bool) -> bool:
+    def ignores(self, path: str, is_folder: bool) -> bool:
         if (ours := _verdict(self.ours, path, is_folder)) is not None:
             return ours
         return path not in self.tracked and (self.only_tracked or bool(_verdict(self.git, path, is_folder)))
 
     def _named_by_git(self, folder: Path) -> bool:
-        return self.only_tracked or bool(_verdict(self.git, folder, True))
+        return self.only_tracked or bool(_verdict(self.git, str(folder), True))
 
 
-def _verdict(layers: _Layers, path: Path, is_folder: bool) -> bool | None:
-    for base, spec in reversed(layers):
-        prefix = os.path.join(base, "")
-        if str(path).startswith(prefix):
-            found = spec.check_file(str(path)[len(prefix) :] + ("/" if is_folder else "")).include
+def _verdict(layers: _Layers, path: str, is_folder: bool) -> bool | None:
+    for prefix, spec in reversed(layers):
+        if path.startswith(prefix):
+            found = spec.check_file(path[len(prefix) :] + ("/" if is_folder else "")).include
             if found is not None:
                 return found
     return None
@@ -65,7 +67,7 @@ def _layer(base: Path, file: Path) -> _Layers:
     if not file.is_file():
         return ()
     lines = file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-    return ((base, GitIgnoreSpec.from_lines(filter(_is_valid, lines))),)
+    return ((os.path.join(base, ""), GitIgnoreSpec.from_lines(filter(_is_valid, lines))),)
 
 
 def _is_valid(line: str) -> bool:
@@ -77,10 +79,10 @@ def _is_valid(line: str) -> bool:
     return True
 
 
-def _tracked_despite_patterns(root: Path) -> frozenset[Path]:
+def _tracked_despite_patterns(root: Path) -> frozenset[str]:
     listing = b""
     with contextlib.suppress(OSError):
         command = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
         listing = subprocess.run(command, cwd=root, capture_output=True, stdin=subprocess.DEVNULL).stdout
     files = [root / os.fsdecode(name) for name in listing.split(b"\0") if name]
-    return frozenset(files).union(*(file.parents for file in files))
+    return frozenset(str(each) for file in files for each in (file, *file.parents))

@@ -1,20 +1,28 @@
 """Freezing the working tree: edits and new files too, less what is ignored."""
 
+import contextlib
+import hashlib
 import os
 import stat
 import tarfile
+import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from phalanx.errors import PhalanxError
+from phalanx.home import home
 from phalanx.memory import remembered
 from phalanx.record.words import size
 from phalanx.storage.ignore import Rules
 
 MOST_BYTES = 1024**3
 MOST_FILES = 100_000
+_WORTH_KEEPING = 500
+_KEPT_FOR = 14 * 86400
+_BUFFER = 64 * 1024
 _NEVER_CODE = {
     ".git",
     ".hg",
@@ -41,20 +49,51 @@ class Snapshot:
         return sum(self.files.values())
 
     def write(self, archive_path: Path) -> None:
-        with tarfile.open(archive_path, "w", dereference=True) as archive:
+        """Packing many files takes longer than reading them, so the folder's last archive is kept for next time."""
+        if len(self.files) < _WORTH_KEEPING:
+            return self._pack(archive_path)
+        cache, project = home() / "frozen", hashlib.sha256(os.fsencode(self.root)).hexdigest()[:16]
+        kept = cache / f"{project}-{self._digest()}.tar"
+        with contextlib.suppress(OSError):
+            return os.link(kept, archive_path)
+        self._pack(archive_path)
+        with contextlib.suppress(OSError):
+            cache.mkdir(exist_ok=True)
+            for old in cache.iterdir():
+                if old.name.startswith(project) or time.time() - old.stat().st_ctime > _KEPT_FOR:
+                    old.unlink()
+            os.link(archive_path, kept)
+        return None
+
+    def _digest(self) -> str:
+        """Of the content too: sizes and times miss a write through mmap, and lag on a network file system."""
+        digest = hashlib.sha256(repr((self.folders, self.symlinks, self.files)).encode())
+        for name in self.files:
+            with self._open(name) as file:
+                found = os.fstat(file.fileno())
+                digest.update(b"%d %d " % (found.st_mode, found.st_mtime_ns))
+                while piece := file.read(_BUFFER):
+                    digest.update(piece)
+        return digest.hexdigest()
+
+    def _open(self, name: str) -> BinaryIO:
+        try:
+            return open(f"{self.root}/{name}", "rb")
+        except OSError as error:
+            raise PhalanxError(f"Could not read {name}: {error.strerror}. {_ADVICE}") from None
+
+    def _pack(self, archive_path: Path) -> None:
+        with archive_path.open("wb", _BUFFER) as packed, tarfile.open(fileobj=packed, mode="w") as archive:
             for name in self.folders:
                 archive.addfile(_entry(name, tarfile.DIRTYPE, 0o755))
             for name, target in self.symlinks.items():
                 archive.addfile(_entry(name, tarfile.SYMTYPE, 0o777, target))
             for name in self.files:
-                try:
-                    file = (self.root / name).open("rb")
-                except OSError as error:
-                    raise PhalanxError(f"Could not read {name}: {error.strerror}. {_ADVICE}") from None
-                with file:
+                with self._open(name) as file:
                     found = os.fstat(file.fileno())
                     entry = _entry(name, tarfile.REGTYPE, stat.S_IMODE(found.st_mode) & 0o777 | 0o600)
-                    entry.size, entry.mtime = found.st_size, found.st_mtime
+                    # A fraction of a second would take a second header for each file.
+                    entry.size, entry.mtime = found.st_size, int(found.st_mtime)
                     archive.addfile(entry, file)
 
 
@@ -62,12 +101,13 @@ class Snapshot:
 def survey(root: Path, skip: Collection[Path] = (), needed: Collection[str] = ()) -> Snapshot:
     """List what would travel, copying nothing. The files `needed` travel even if they are ignored."""
     snapshot = Snapshot(root)
+    skipped = set(map(str, skip))
     pending = [(root, Rules.above(root))]
     while pending:
         folder, outer = pending.pop()
         try:
             rules = outer.inside(folder)
-            pending += [(inner, rules) for inner in _add_folder(snapshot, folder, rules, skip)]
+            pending += [(inner, rules) for inner in _add_folder(snapshot, folder, rules, skipped)]
         except OSError as error:
             raise PhalanxError(f"Could not read {error.filename}: {error.strerror}. {_ADVICE}") from None
         if len(snapshot.files) + len(snapshot.folders) > MOST_FILES:
@@ -86,20 +126,24 @@ def survey(root: Path, skip: Collection[Path] = (), needed: Collection[str] = ()
     return snapshot
 
 
-def _add_folder(snapshot: Snapshot, folder: Path, rules: Rules, skip: Collection[Path]) -> list[Path]:
+def _add_folder(snapshot: Snapshot, folder: Path, rules: Rules, skip: Collection[str]) -> list[Path]:
     inner = []
     prefix = "" if folder == snapshot.root else f"{folder.relative_to(snapshot.root)}/"
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        path, name, is_folder = folder / entry.name, prefix + entry.name, os.path.isdir(entry)
+        path, name, is_folder = (
+            entry.path,
+            prefix + entry.name,
+            os.path.isdir(entry) if entry.is_symlink() else entry.is_dir(),
+        )
         if entry.name in _NEVER_CODE or path in skip:
             continue
-        if rules.ignores(path, is_folder) or (is_folder and _is_environment_or_pull(path)):
+        if rules.ignores(path, is_folder) or (is_folder and _is_environment_or_pull(Path(path))):
             snapshot.left_out.append(name + "/" * is_folder)
-        elif entry.is_symlink() and (target := _link_target(path, snapshot.root)):
+        elif entry.is_symlink() and (target := _link_target(Path(path), snapshot.root)):
             snapshot.symlinks[name] = target
         elif is_folder:
             snapshot.folders.append(name)
-            inner.append(path)
+            inner.append(Path(path))
         elif entry.is_file():
             snapshot.files[name] = entry.stat().st_size
         else:

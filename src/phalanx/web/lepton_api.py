@@ -26,7 +26,7 @@ from phalanx.runs.logs import Line, LogReader
 from phalanx.runs.prepare import prepare
 from phalanx.runs.run import Run, statuses
 from phalanx.runs.status import Status
-from phalanx.runs.submit import submit
+from phalanx.runs.submit import own_launch, submit
 from phalanx.storage import secrets
 from phalanx.web import files, job
 from phalanx.web.lepton_jobs import ANY_NODE, SMALL, VOLUME, job_keys
@@ -112,8 +112,15 @@ def shapes(request: Request) -> Reply:
 @router.post("/jobs")
 def create(request: Request, asked: Annotated[Json, Body()]) -> Reply:
     spec = build(job_keys(asked, _target(request)), str)
-    run = submit(prepare(spec, Path.cwd()))
-    write_json(run.folder.path / _RECORD, {"metadata": asked["metadata"], "spec": asked["spec"]})
+    folder = own_launch(prepared := prepare(spec, Path.cwd())).run.path
+    try:
+        run = submit(prepared)
+    except PhalanxError as error:
+        # A run that is kept may be queued, and a client must not take it for refused.
+        raise (LinkDown(str(error)) if folder.exists() else error) from None
+    finally:
+        if folder.exists():
+            write_json(folder / _RECORD, {"metadata": asked["metadata"], "spec": asked["spec"]})
     return Reply(_shown(run, run.status()), 201)
 
 

@@ -1,7 +1,6 @@
 """Putting the dashboard together, and serving it."""
 
 import contextlib
-import getpass
 import os
 import secrets
 import socket
@@ -77,7 +76,8 @@ def serve(port: int | None, lepton_target: str | None = None) -> None:
     port = listener.getsockname()[1]
     print(f"The dashboard is at http://127.0.0.1:{port}/?token={token}")
     print("Whoever has that link can run commands as you. Ctrl-C stops the dashboard, and no job.")
-    print(f"From another machine, first: ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@{socket.gethostname()}")
+    login = f"{os.environ.get('USER', 'USER')}@{socket.gethostname()}"
+    print(f"From another machine, first: ssh -N -L {port}:127.0.0.1:{port} {login}")
     if lepton_target:
         print(f"For Lepton's clients: lep login -c phalanx:{token} -u http://127.0.0.1:{port}/lepton")
     print(end="", flush=True)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from phalanx.agent.lepton import variables as lepton_variables
 from phalanx.backends import handle
-from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn
+from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn, clients_copy
 from phalanx.backends.kubernetes import manifests, pods, verdict
 from phalanx.backends.kubernetes.helper import VolumeHost
-from phalanx.backends.kubernetes.settings import Settings
+from phalanx.backends.kubernetes.settings import Settings, new_place
 from phalanx.errors import PhalanxError
 from phalanx.hosts.host import LinkDown
 from phalanx.hosts.mirror import Part
@@ -38,9 +38,19 @@ _THREADS_FOR_A_GPU = 8
 class KubernetesBackend(Backend):
     stops_with_client = False
     orders_runs = False
+    sees_our_files = False
     runs_in_pods = True
     poll_interval = 0.25
     host: VolumeHost
+    options = ("volume", "namespace", "context", "helper_image")
+
+    @classmethod
+    def locate(cls, place: Place, storage: str | None, defaults: Json) -> tuple[Place, str | None]:
+        if place.host:
+            raise PhalanxError("Kubernetes is reached through your kubeconfig. Remove --host; --context chooses one.")
+        place = new_place(dict.fromkeys(cls.options) | dict(place.settings), place.run_root, place.python, defaults)
+        is_folder = storage and not storage.startswith("s3://")
+        return place, Settings.of(place).on_volume(storage, "--storage") if storage and is_folder else storage
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)
@@ -61,8 +71,6 @@ class KubernetesBackend(Backend):
     def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
         import yaml
 
-        if spec.as_is:
-            raise PhalanxError("--as-is hands a script to sbatch. Choose a Slurm target with --on.")
         if (job.image or "").startswith("/"):
             raise PhalanxError(f"Kubernetes pulls images from a registry, and cannot run the file {job.image}.")
         warnings = spec.without_use_for((*spec.SLURM_KEYS, *spec.LEPTON_KEYS, "modules"), "Kubernetes")
@@ -76,7 +84,7 @@ class KubernetesBackend(Backend):
             job = replace(job, env=job.env | lepton_variables.naming(name, name))
         objects = manifests.for_launch(spec, job, launch, self._settings, self._python)
         try:
-            warnings += self._check(objects[0], job)
+            warnings += self._check(objects[0])
         except LinkDown as outage:
             if not dry_run:
                 raise
@@ -101,7 +109,7 @@ class KubernetesBackend(Backend):
     def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
         with self._outcome_in_doubt(plan.launch):
             if not turn.held:
-                self._create(self._own(plan.launch))
+                self._create(clients_copy(plan.launch))
 
     def release(self, launch: Launch) -> None:
         """A held launch has no Job, since Kueue would take a suspended one for its own to start."""
@@ -141,14 +149,14 @@ class KubernetesBackend(Backend):
         live = [pod["metadata"]["name"] for pod in found if pods.index(pod) == node and pods.is_at_work(pod)]
         if not live:
             print(f"phalanx: node {node} has no pod, so this is the helper's, with only the volume", file=sys.stderr)
-        runtime = self.folder(launch.run.id).launch(launch.number).runtime_dir
+        runtime = self._real(launch).runtime_dir
         shell = [self._python if live else "python3", "-I", "-S", str(runtime), "shell"]
         if term := os.environ.get("TERM"):
             shell.append(f"--term={term}")
         program = [sys.executable, "-m", "phalanx.backends.kubernetes.terminal", json.dumps(self._settings)]
         return [*program, live[0] if live else self.host.pod(), *shell, str(node), *command]
 
-    def _check(self, manifest: Json, job: Job) -> list[str]:
+    def _check(self, manifest: Json) -> list[str]:
         from phalanx.backends.kubernetes.api import Refusal
 
         try:

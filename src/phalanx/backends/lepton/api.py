@@ -79,7 +79,15 @@ class Workspace:
 
     def create_job(self, job: Json) -> str:
         """Its id."""
-        return str(self._send("POST", "/jobs", job, {}, once=True)["metadata"]["id"])
+        with self._in_leptons_form():
+            return str(self._send("POST", "/jobs", job, {}, once=True)["metadata"]["id"])
+
+    @contextlib.contextmanager
+    def _in_leptons_form(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError):
+            raise LinkDown(f"{self._url} does not answer as Lepton does. See whether `lep job list` works.") from None
 
     def _send(self, method: str, path: str, body: object, query: Json, once: bool) -> Any:
         """With `once`, it is repeated only where it was certainly not carried out."""
@@ -131,7 +139,9 @@ class Workspace:
         for page in range(1, _MOST_PAGES):
             answer = self.request("GET", "/jobs", q=containing, page=page, page_size=_PAGE, **query)
             listed = (answer.get("jobs") if isinstance(answer, dict) else answer) or []
-            if not (fresh := {job["metadata"]["id"]: job for job in listed if job["metadata"]["id"] not in found}):
+            with self._in_leptons_form():
+                fresh = {job["metadata"]["id"]: job for job in listed if job["metadata"]["id"] not in found}
+            if not fresh:
                 break
             found |= fresh
         return list(found.values())
@@ -140,8 +150,9 @@ class Workspace:
         """Lines of all workers from that nanosecond on, oldest first."""
         span = {"start": start, "end": time.time_ns() + 3600 * 10**9, "limit": limit, "direction": direction}
         answer = self.request("GET", "/logs", job=job, **span, **EVERY_JOB)
-        lines = ((int(at), line) for each in answer["data"]["result"] or [] for at, line, *_ in each["values"])
-        return sorted(lines, key=lambda each: each[0])
+        with self._in_leptons_form():
+            lines = ((int(at), line) for each in answer["data"]["result"] or [] for at, line, *_ in each["values"])
+            return sorted(lines, key=lambda each: each[0])
 
     def stream(self, job: str, replica: str, known: int) -> Iterator[str]:
         """A worker's whole lines after the `known` first ones, until it pauses. The route cannot start further on."""

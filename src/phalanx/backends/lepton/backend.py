@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from phalanx.backends import handle
-from phalanx.backends.base import PREFIX, Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn
+from phalanx.backends.base import PREFIX, Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn, clients_copy
 from phalanx.backends.lepton import listener, packet, request
 from phalanx.backends.lepton.api import EVERY_JOB, Refusal, Workspace, login
 from phalanx.errors import PhalanxError, about
@@ -63,6 +63,7 @@ class _NoHost(Host):
 class LeptonBackend(Backend):
     stops_with_client = False
     orders_runs = False
+    sees_our_files = False
     runs_in_pods = True
     has_own_names = True
     poll_interval = 0.5
@@ -71,6 +72,13 @@ class LeptonBackend(Backend):
         "shell": "Lepton has no route into a worker. Its own dashboard has a terminal",
         "stacks": "nothing can ask a Lepton job for its stacks. A quiet one records them; see --hang-warning",
     }
+
+    @classmethod
+    def locate(cls, place: Place, storage: str | None, defaults: Json) -> tuple[Place, str | None]:
+        if place.host:
+            raise PhalanxError("Lepton is reached through `lep login`. Remove --host.")
+        place = new_place(place.run_root, place.python)
+        return place, storage or f"{place.run_root}/.storage"
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)
@@ -93,8 +101,6 @@ class LeptonBackend(Backend):
         return [self._pool(group["metadata"]) for group in self._ask("/dedicated-node-groups")]
 
     def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
-        if spec.as_is:
-            raise PhalanxError("--as-is hands a script to sbatch. Choose a Slurm target with --on.")
         shared = [each for each in job.mounts if not (each.read_only or each.source.startswith(OF_HOST))]
         if not any(PurePosixPath(launch.run.path).is_relative_to(each.path) for each in shared):
             with about("mounts"):
@@ -109,9 +115,12 @@ class LeptonBackend(Backend):
             warnings.append(f"nothing was checked against the workspace. {outage}")
             group = {"metadata": {"id": spec.node_group}, "spec": {"volumes": [{"name": "VOLUME", "from": "TYPE"}]}}
             site = request.Site(group, {"accelerator_num": spec.gpus_per_node}, list(job.secrets.values()))
-        for name in (name for name in job.secrets.values() if self.keeps_secret(name) and name not in site.secrets):
-            with about("secrets"):
-                raise PhalanxError(f"Neither Phalanx nor Lepton has a secret {name}. Run `phalanx secret set {name}`.")
+        for variable, name in job.secrets.items():
+            if self.keeps_secret(name) and name not in site.secrets:
+                # What follows the sign may be a value, typed by mistake.
+                which = name if name == variable else f"by the name that follows {variable}="
+                with about("secrets"):
+                    raise PhalanxError(f"Neither Phalanx nor Lepton has a secret {which}. See `phalanx secret set`.")
         present = int(site.shape.get("accelerator_num") or 0)
         if (spec.gpus_per_node or 0) > present and not spec.cpu:
             raise PhalanxError(f"The shape {spec.shape} has {present} GPUs, not {spec.gpus_per_node}. Choose another.")
@@ -130,9 +139,9 @@ class LeptonBackend(Backend):
         draft.run.token_file.unlink(missing_ok=True)  # The workers make their own, so it is in no job's spec.
 
     def complete(self, plan: Plan, twin: Plan | None, secrets: "Secrets") -> None:
-        launch = self._own(plan.launch)
+        launch = clients_copy(plan.launch)
         if twin:
-            desk.share(str(self._own(twin.launch).path), str(launch.path), [launch.code_archive.name, "runtime"])
+            desk.share(str(clients_copy(twin.launch).path), str(launch.path), [launch.code_archive.name, "runtime"])
         asked = json.loads(launch.manifest_file.read_text())
         asked["spec"]["container"]["command"].append(packet.pack(launch))
         packet.is_small(launch, plan.job.storage)
@@ -144,13 +153,15 @@ class LeptonBackend(Backend):
     def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
         with self._outcome_in_doubt(plan.launch):
             if not turn.held:
-                self._create(self._own(plan.launch))
+                self._create(clients_copy(plan.launch))
 
     def release(self, launch: Launch) -> None:
         try:
             self._create(launch)
         except Rejected as refusal:
             self._conclude(launch, _failure(str(refusal).rstrip(".")))
+        except LinkDown:
+            pass  # It may have arrived, and `poll` looks for it.
 
     def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
         # Read first: a holder records the job before it lets go.
@@ -177,7 +188,7 @@ class LeptonBackend(Backend):
             raise LinkDown(f"{sighting.reason} The job is stopped when a later command reaches it.")
 
     def discard(self, launch: Launch) -> None:
-        self._tidy(self._own(launch))
+        self._tidy(clients_copy(launch))
 
     def remove(self, run: RunFolder) -> str | None:
         for launch in run.launches():
@@ -224,6 +235,11 @@ class LeptonBackend(Backend):
         except (PhalanxError, OSError) as error:
             raise Rejected(str(error)) from None
         write_json(launch.submission_file, {"name": asked["metadata"]["id"], "time": time.time()})
+        # Whoever cancels does the two in the other order, so one of us sees the other.
+        if launch.cancel_file.exists():
+            launch.submission_file.unlink()
+            self._conclude(launch, Outcome(State.CANCELLED, time.time()))
+            return
         try:
             job = self._workspace.create_job(asked)
         except Refusal as refusal:
@@ -249,6 +265,7 @@ class LeptonBackend(Backend):
             values |= {} if is_small else {packet.URL: packet.upload(launch)}
             items = [{"name": lent[name], "value": value, "visibility": "private"} for name, value in values.items()]
             self._workspace.request("POST", "/usersecrets", items)
+            write_json(launch.lent_file, lent)  # A cancel may have tidied up meanwhile.
         secret = [{"name": name, "value_from": {"secret_name_ref": to}} for name, to in (references | lent).items()]
         return secret + (packet.as_variables(launch) if is_small else [])
 
@@ -281,6 +298,10 @@ class LeptonBackend(Backend):
         job = known.get(name) or self._workspace.find(f"/jobs/{name}", **EVERY_JOB)
         state = (job.get("status") or {}).get("state", "Starting") if job else "Deleted"
         is_queued, heard = state in ("Queueing", "Awaiting"), {}
+        is_stopping = state in _ENDED or (job.get("spec") or {}).get("stopped")
+        if launch.cancel_file.exists() and not is_stopping:
+            self._stop(name)  # First, since its log may be slow or down.
+            is_stopping = True
         if not launch.result_file.exists():
             heard = self._listen(launch, name, is_placed=not is_queued)
         result = launch.result()
@@ -288,15 +309,19 @@ class LeptonBackend(Backend):
             self._conclude(launch, result := Outcome(State.CANCELLED, result.ended), replace=True)
         if state in _ENDED:
             return self._ended(launch, name, state, heard)
-        # Lepton would retry a run that has failed for good, only to be told so again.
-        is_unwanted = result.state is not State.SUCCEEDED if result else launch.cancel_file.exists()
-        if is_unwanted and not job["spec"].get("stopped"):
-            self._workspace.request("PATCH", f"/jobs/{name}", {"spec": {"stopped": True}})
         if result:
-            self._tidy(launch)
+            try:
+                # Lepton would retry a run that has failed for good, only to be told so again.
+                if result.state is not State.SUCCEEDED and not is_stopping:
+                    self._stop(name)
+            finally:
+                self._tidy(launch)
         if is_queued:
             return Sighting(Presence.WAITING, "it is in Lepton's queue")
         return Sighting(Presence.PLACED, None if state == "Running" else self._why_not_running(name, state))
+
+    def _stop(self, name: str) -> None:
+        self._workspace.request("PATCH", f"/jobs/{name}", {"spec": {"stopped": True}})
 
     def _why_not_running(self, name: str, state: str) -> str:
         replicas = self._workspace.find(f"/jobs/{name}/replicas", **EVERY_JOB) or []
@@ -321,6 +346,8 @@ class LeptonBackend(Backend):
     def _without_job(self, launch: Launch, held: str | None) -> Sighting:
         sent = (read_json(launch.submission_file) or {}).get("time")
         if sent and time.time() - sent < _IN_DOUBT_FOR:
+            if held:
+                return Sighting(Presence.WAITING, "being submitted")
             return Sighting(Presence.UNREACHABLE, "Lepton did not answer its submission, and lists no such job so far")
         if launch.cancel_file.exists():
             self._conclude(launch, Outcome(State.CANCELLED, time.time()))

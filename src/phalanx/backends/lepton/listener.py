@@ -45,15 +45,16 @@ def last_words(workspace: Workspace, launch: Launch, job: str) -> str:
 
 
 def _read_history(workspace: Workspace, launch: Launch, job: str, heard: Json) -> None:
-    start = heard.get("after") or _beginning(launch)
+    start, longest = heard.get("after") or _beginning(launch), 0
     while lines := workspace.history(job, start, _PAGE):
         _take(launch, (line for _, line in lines), heard)
         # Other workers' lines move nothing on, since the first one's may be collected later than theirs.
         if ours := [at for at, line in lines if "phalanx:1 " in line]:
             heard["after"] = ours[-1]
-        if lines[-1][0] <= start:
+        # A talkative job always has a newer line. Only by its pages is the workspace's own limit on them known.
+        if lines[-1][0] <= start or len(lines) < longest:
             return
-        start = lines[-1][0]
+        start, longest = lines[-1][0], len(lines)
 
 
 def _read_first_worker(workspace: Workspace, launch: Launch, job: str, heard: Json) -> None:

@@ -22,12 +22,13 @@ _LINK_LASTS = 7 * 86400
 
 
 def pack(launch: Launch) -> str:
-    """Returns its digest. Earlier launches come along if no worker was ever seen to unpack one."""
+    """Returns its digest. Earlier launches come along, back to the last that a worker was seen to unpack."""
     run = launch.run
+    unpacked = max((each.number for each in run.launches() if each.attempts()), default=0)
     with tarfile.open(launch.packet_file, "w:gz") as packet:
         packet.add(run.header_file, run.header_file.name, filter=_plain)
-        for each in [launch] if run.attempts() else run.launches():
-            for path in (each.request_file, each.code_archive, *[each.call_file, each.runtime_dir] * (each == launch)):
+        for each in (each for each in run.launches() if each.number > unpacked):
+            for path in (each.request_file, each.code_archive, each.call_file, *[each.runtime_dir] * (each == launch)):
                 if path.exists():
                     packet.add(path, str(path.relative_to(run.path)), filter=_plain)
     return hashlib.sha256(launch.packet_file.read_bytes()).hexdigest()

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from phalanx.backends import enclosing, handle
-from phalanx.backends.base import Backend, Plan, Pool, Presence, Sighting, Turn
+from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Sighting, Turn
 from phalanx.backends.local import gpus
 from phalanx.errors import PhalanxError
 from phalanx.hosts.mirror import Part
-from phalanx.record.files import read_json
+from phalanx.record.files import Json, read_json
 from phalanx.record.folder import Launch, RunFolder
 from phalanx.record.job import Job
 from phalanx.record.outcome import Outcome, State
@@ -34,13 +34,17 @@ class LocalBackend(Backend):
     orders_runs = False
     poll_interval = 0.05
 
+    @classmethod
+    def locate(cls, place: Place, storage: str | None, defaults: Json) -> tuple[Place, str | None]:
+        if place.host or place.run_root or place.python:
+            raise PhalanxError("A local target runs here, under PHALANX_HOME. Remove --host, --run-root and --python.")
+        return place, storage
+
     def pools(self) -> list[Pool]:
         present = gpus.present()
         return [Pool("", is_default=True, nodes=1, free_nodes=1, gpus=len(present), free_gpus=gpus.count_free(present))]
 
     def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
-        if spec.as_is:
-            raise PhalanxError("--as-is hands a script to sbatch. Choose a Slurm target with --on.")
         gpus_per_node = _share_of_gpus(spec, len(gpus.present()))
         # A rehearsal keeps the shape of the real job: one rank for each GPU that it would have.
         procs_per_node = spec.procs_per_node or gpus_per_node or spec.gpus_per_node or 1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from phalanx.agent.ray import fit
 from phalanx.backends import enclosing, handle
-from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Sighting, Turn
+from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Sighting, Turn, clients_copy
 from phalanx.errors import PhalanxError
 from phalanx.hosts.host import LinkDown
 from phalanx.hosts.mirror import Part
@@ -41,6 +41,13 @@ class RayBackend(Backend):
     stops_with_client = False
     orders_runs = False
     poll_interval = 0.25
+    options = ("address", "autoscaling")
+
+    @classmethod
+    def locate(cls, place: Place, storage: str | None, defaults: Json) -> tuple[Place, str | None]:
+        given = dict(place.settings)
+        place = with_address(place, given.get("address"), given.get("autoscaling") == "yes")
+        return place, storage or f"{place.run_root}/.storage"
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)
@@ -66,9 +73,8 @@ class RayBackend(Backend):
         return [Pool("", True, len(machines), len(machines) - busy, gpus, free_gpus, sorted(kinds))]
 
     def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
-        if spec.as_is or spec.image:
-            advice = "Choose a Slurm target" if spec.as_is else "A job runs in the cluster's own image; remove --image"
-            raise PhalanxError(f"Ray takes no {'--as-is script' if spec.as_is else 'image'}. {advice}.")
+        if spec.image:
+            raise PhalanxError("Ray takes no image. A job runs in the cluster's own; remove --image.")
         others = [key for key in (*spec.SLURM_KEYS, *spec.KUBERNETES_KEYS, *spec.LEPTON_KEYS) if key != "resources"]
         warnings = spec.without_use_for(others, "Ray")
         procs, gpus = spec.ranks_and_gpus(warnings)
@@ -98,7 +104,7 @@ class RayBackend(Backend):
         from phalanx.backends import staging
 
         draft.manifest_file.write_text(plan.script or "")
-        if self.host.alias or self._own(plan.launch) != plan.launch:
+        if self.host.alias or clients_copy(plan.launch) != plan.launch:
             staging.send(self.host, plan, draft, say)
 
     def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
@@ -107,14 +113,14 @@ class RayBackend(Backend):
     def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
         with self._outcome_in_doubt(plan.launch):
             if not turn.held:
-                self.release(self._own(plan.launch))
+                self.release(clients_copy(plan.launch))
 
     def release(self, launch: Launch) -> None:
         self._dashboard.submit(json.loads(launch.manifest_file.read_text()))
         write_json(launch.handle_file, {"job": _name(launch)})
 
     def poll(self, launches: Sequence[Launch]) -> list[Sighting]:
-        own = list(map(self._own, launches))
+        own = list(map(clients_copy, launches))
         # In this order: a holder records the job before it lets go, and a leader the result before the job ends.
         held = list(map(handle.why_held, own))
         submitted = [each.handle_file.exists() for each in own]
@@ -126,13 +132,13 @@ class RayBackend(Backend):
             return [Sighting(Presence.SILENT, str(outage))] * len(launches)
 
     def job_id(self, launch: Launch) -> str | None:
-        return _name(launch) if self._own(launch).handle_file.exists() else None
+        return _name(launch) if clients_copy(launch).handle_file.exists() else None
 
     def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
         from phalanx.backends.slurm.software import find_python
 
         python = find_python(self.host, Job([]), None, []).path
-        runtime = self.folder(launch.run.id).launch(launch.number).runtime_dir
+        runtime = self._real(launch).runtime_dir
         return self.host.terminal_command([python, "-I", "-S", str(runtime), "knock", str(node), *command])
 
     def _sight(self, launch: Launch, job: Json | None, was_submitted: bool, held: str | None) -> Sighting:

@@ -11,7 +11,18 @@ from typing import TYPE_CHECKING
 from phalanx.agent.enclosure.commands import pyxis_options
 from phalanx.agent.slurm import control
 from phalanx.backends import enclosing, handle
-from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn, has_result
+from phalanx.backends.base import (
+    Backend,
+    Place,
+    Plan,
+    Pool,
+    Presence,
+    Rejected,
+    Sighting,
+    Turn,
+    clients_copy,
+    has_result,
+)
 from phalanx.backends.slurm import queue, verdict
 from phalanx.backends.slurm.queue import Entry, Queue
 from phalanx.errors import PhalanxError
@@ -30,6 +41,7 @@ _SUBMISSION_TIME = 300.0
 class SlurmBackend(Backend):
     stops_with_client = False
     orders_runs = True
+    takes_batch_scripts = True
     poll_interval = 0.25
 
     def __init__(self, place: Place) -> None:
@@ -81,7 +93,7 @@ class SlurmBackend(Backend):
 
         if plan.script:
             draft.batch_script.write_text(plan.script, errors="surrogateescape")
-        if self._own(plan.launch) == plan.launch and not self.host.alias:
+        if clients_copy(plan.launch) == plan.launch and not self.host.alias:
             return
         staging.send(self.host, plan, draft, say)
 
@@ -95,12 +107,12 @@ class SlurmBackend(Backend):
     def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
         launch, job = plan.launch, plan.job
         command = [plan.request[0], *self._in_turn(plan, turn), *plan.request[1:]]
-        os.utime(self._own(launch).path)
+        os.utime(clients_copy(launch).path)
         # A script that goes as it is keeps its SBATCH_ variables, as it would by hand.
         unset = f"(?!SBATCH_)(?:{control.INHERITED})" if job.as_is else control.INHERITED
         cwd = launch.run.work_dir if job.as_is else launch.path
         once = {"record": str(launch.submission_file), "command": command, "unset": unset, "cwd": str(cwd)}
-        try:
+        with self._outcome_in_doubt(launch):
             answer = Answer(*self.host.ask("run_once", **once))
             job_id = control.job_id(answer.output) if answer.code == 0 else None
             if job_id is None and not (answer.code == 0 or control.went_unanswered(answer.errors)):
@@ -108,18 +120,14 @@ class SlurmBackend(Backend):
                 raise Rejected(
                     f"Slurm refused the job: {'; '.join(reasons.splitlines())}. --dry-run shows the request."
                 )
-            if job_id is None and not self._find(self._own(launch), self._fresh_entries()):
+            if job_id is None and not self._find(clients_copy(launch), self._fresh_entries()):
                 raise LinkDown(f"sbatch gave no job id ({answer.complaint}).")
-        except LinkDown as outage:
-            raise PhalanxError(
-                f"{outage} Run {launch.run.id} may or may not be queued: `phalanx status {launch.run.id}` will tell."
-            ) from None
         for line in answer.errors.splitlines() if job_id else []:
             say(line)
         with contextlib.suppress(LinkDown):
             if job.as_is and job_id:
                 self._link_output(launch, job_id)
-            self.refresh([self._own(launch).run], Part.STATE)
+            self.refresh([clients_copy(launch).run], Part.STATE)
 
     def release(self, launch: Launch) -> None:
         for entry in self._find(self.reach(launch.run).launch(launch.number), self._fresh_entries()):
@@ -133,7 +141,9 @@ class SlurmBackend(Backend):
             entries = self._queue.entries(news)
             found = {launch: self._find(launch, entries) for launch in launches}
             ended = {launch: each for launch, each in found.items() if all(entry.has_ended for entry in each)}
-            self.refresh([self._own(each).run for each in ended if not each.result_file.exists()], Part.SCHEDULER_LOG)
+            self.refresh(
+                [clients_copy(each).run for each in ended if not each.result_file.exists()], Part.SCHEDULER_LOG
+            )
             # The answer may be from before a submission that has only now come to light.
             if any(news[launch] != _news(launch) and not has_result(launch.run) for launch in ended):
                 return self.poll(launches)
@@ -156,7 +166,7 @@ class SlurmBackend(Backend):
         return control.job_id(Answer(*submission["answer"]).output) if submission else None
 
     def exec_command(self, launch: Launch, node: int, command: Sequence[str]) -> list[str]:
-        real = self.folder(launch.run.id).launch(launch.number)
+        real = self._real(launch)
         python = launch.request().get("python") or "python3"
         shell = [python, "-I", "-S", str(real.runtime_dir), "shell", str(node), *command]
         running = [entry for entry in self._find(launch, self._fresh_entries()) if entry.state == "RUNNING"]
@@ -196,7 +206,7 @@ class SlurmBackend(Backend):
 
     def _find(self, launch: Launch, entries: list[Entry]) -> list[Entry]:
         """By folder, which needs no word from sbatch, and also finds a job that took over from an earlier one."""
-        real = self.folder(launch.run.id).launch(launch.number)
+        real = self._real(launch)
         if not launch.job().as_is:
             return [entry for entry in entries if entry.folder == str(real.path)]
         job_id = self.job_id(launch)
@@ -210,7 +220,7 @@ class SlurmBackend(Backend):
         if waiting and (launch.cancel_file.exists() or launch.result_file.exists()):
             self._scancel(waiting)
         if len(waiting) == len(live):
-            held = waiting[0].reason == "JobHeldUser" and handle.why_held(self._own(launch))
+            held = waiting[0].reason == "JobHeldUser" and handle.why_held(clients_copy(launch))
             return Sighting(Presence.WAITING, held or waiting[0].why_waiting())
         return Sighting(Presence.PLACED)
 
@@ -229,7 +239,7 @@ class SlurmBackend(Backend):
         accounts = queue.remembered(self.host, list(forgotten.values())) if forgotten else []
         sightings = dict.fromkeys(ended, Sighting(Presence.GONE))
         for launch in unfinished:
-            real = self.folder(launch.run.id).launch(launch.number)
+            real = self._real(launch)
             latest = [entry for entry in ended[launch] if entry.id == self.job_id(launch)]
             accounted = [entry for entry in accounts if entry.id.split("_")[0] == forgotten.get(launch)]
             entries = latest or ended[launch] + accounted
@@ -248,7 +258,7 @@ class SlurmBackend(Backend):
 
     def _unsubmitted(self, launch: Launch) -> Sighting:
         # An sbatch may still be at work after the client that started it has gone.
-        own = self._own(launch)
+        own = clients_copy(launch)
         if handle.why_held(own) or time.time() - own.path.stat().st_mtime < _SUBMISSION_TIME:
             return Sighting(Presence.WAITING, "being submitted")
         return Sighting(Presence.GONE, "its submission was cut short")

@@ -1,0 +1,75 @@
+"""The source's own rules."""
+
+import ast
+import sys
+
+from harness import ROOT
+
+LAYERS = [
+    *("__main__", "cli", "web", "data", "experiment", "console", "runs", "backends", "storage", "job", "hosts"),
+    *("home", "memory", "errors", "train", "agent", "record"),
+]
+"""Each imports only those after it."""
+
+
+def imports(layer):
+    package = ROOT / "src/phalanx" / layer
+    for file in package.rglob("*.py") if package.is_dir() else [package.with_suffix(".py")]:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names = (start + each.name for each in node.names)
+                yield from ((file, name.split(".")) for name in names if name != "phalanx")
+
+
+def test_imports_point_one_way():
+    found = {path.name.removesuffix(".py") for path in (ROOT / "src/phalanx").iterdir()}
+    assert found - {"__init__", "__pycache__", "py.typed"} == set(LAYERS)
+    for place, layer in enumerate(LAYERS):
+        assert [each for each in imports(layer) if each[1][0] == "phalanx" and each[1][1] in LAYERS[:place]] == []
+
+
+def test_what_travels_needs_only_the_standard_library_and_what_the_job_itself_uses():
+    of_the_job = {"cloudpickle", "ray", "torch"}
+    for layer, allowed in (("record", set()), ("agent", of_the_job)):
+        assert {name[0] for _, name in imports(layer)} - sys.stdlib_module_names <= {"phalanx", *allowed}
+    for layer in ("agent", "train"):
+        assert {name[1] for _, name in imports(layer) if name[0] == "phalanx"} <= {layer, "record"}
+
+
+def test_another_package_adds_a_backend_with_one_entry_point(user):
+    backend = """
+        from phalanx.backends.local.backend import LocalBackend
+
+        class Mine(LocalBackend):
+            options = ("greeting",)
+
+            def job_id(self, launch):
+                return dict(self.place.settings)["greeting"]
+    """
+    user.write("site/mine.py", backend)
+    user.write("site/mine-1.dist-info/METADATA", "Name: mine\nVersion: 1")
+    user.write("site/mine-1.dist-info/entry_points.txt", "[phalanx.backends]\nmine = mine:Mine")
+    user.env["PYTHONPATH"] = ":".join(filter(None, [str(user.project / "site"), user.env.get("PYTHONPATH")]))
+    assert "no use for --volume" in user.refused("target", "add", "own", "--backend", "mine", "--volume", "v")
+    assert "mine has greeting" in user.refused("target", "add", "own", "--backend", "mine", "--setting", "greeting")
+    user.phalanx("target", "add", "own", "--backend", "mine", "--setting", "greeting=hello")
+    user.run("--", "true")
+    job = user.run("--on", "own", "--", "false", code=1)
+    assert job.status()["job_id"] == "hello"
+    user.write("site/mine.py", "import what_is_missing")
+    (user.home / "index.json").unlink(missing_ok=True)
+    assert "Could not load the backend mine" in user.refused("status", job.id)
+    assert f"{job.id} may be the last" in user.refused("wait")
+    user.phalanx("ls")
+
+
+def test_the_shell_completes_commands_and_options(user):
+    def complete(line):
+        words = {"_PHALANX_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        return user.phalanx(env=user.env | words).stdout.split()
+
+    assert complete("phalanx sta") == ["status", "stacks"]
+    assert complete("phalanx run --max-r") == ["--max-restarts"]
+    job = user.run("--", "true")
+    assert complete(f"phalanx logs {job.id[:3]}") == [job.id]
