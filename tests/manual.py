@@ -1,0 +1,49 @@
+"""Following the manual's examples, with a site's names swapped for those of a test."""
+
+import contextlib
+import re
+import shlex
+import subprocess
+
+from dashboard import serving
+from harness import ROOT
+
+PAGES = {page.stem: page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+ON_CLUSTERS = {"README", "slurm", "python", "launchers", "kubernetes", "ray", "lepton"}
+TRAIN = """
+    import torch
+    from phalanx import train
+
+    train.prepare_model(torch.nn.Linear(1, 1))
+    train.report({"val_loss": 1.0})
+    torch.save({}, "model.pt")
+"""
+
+
+def blocks(page, language, swaps=()):
+    found = re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+    for old, new in dict(swaps).items():
+        found = [block.replace(old, str(new)) for block in found]
+    return found
+
+
+def commands(page, swaps=()):
+    """Less those that install and log in, which the tests' own set-up has done."""
+    lines = "".join(blocks(page, "sh", swaps)).replace("\\\n", "").splitlines()
+    return [line for line in lines if not line.startswith(("pip ", "make ", "lep login"))]
+
+
+def follow(user, lines):
+    """Each line must succeed. Returns all that they printed."""
+    printed = ""
+    with contextlib.ExitStack() as running:
+        for line in lines:
+            if line.startswith("phalanx ui"):
+                dashboard = running.enter_context(serving(user, *shlex.split(line, comments=True)[2:]))
+                user.env |= {"TOKEN": dashboard.token, "ORIGIN": dashboard.origin}
+                continue
+            options = {"cwd": user.project, "env": user.env, "input": "dummy-value", "stderr": subprocess.STDOUT}
+            done = subprocess.run([*user.enter, "bash", "-ec", line], stdout=subprocess.PIPE, text=True, **options)
+            assert done.returncode == 0, f"{line}\n{done.stdout[-3000:]}"
+            printed += done.stdout
+    return printed

@@ -1,0 +1,86 @@
+"""The manual against the product. clusters/test_manual.py has the pages that need a cluster."""
+
+import json
+import re
+import shlex
+
+import pandas
+import pytest
+import typer
+from harness import Job
+from manual import ON_CLUSTERS, PAGES, TRAIN, blocks, commands, follow
+
+from phalanx.cli.main import app
+from phalanx.job.spec import JobSpec
+
+CLI = typer.main.get_command(app)
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES.values():
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], page
+
+
+def test_the_reference_has_every_command_and_key():
+    cells = " ".join(re.findall(r"^\| (`.*?) \|", PAGES["reference"].read_text(), re.MULTILINE))
+    names = {*JobSpec.model_fields, *CLI.commands}
+    names |= {name for group in CLI.commands.values() for name in getattr(group, "commands", ())}
+    assert names - set(re.findall(r"\w+", cells)) == set()
+
+
+def test_every_command_line_parses():
+    for line in (line for page in PAGES for line in commands(page) if line.startswith("phalanx ")):
+        command, words = CLI, shlex.split(line.partition(" > ")[0], comments=True)[1:]
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("phalanx", words)
+
+
+def test_no_page_has_examples_that_no_test_follows():
+    with_examples = {page for page in PAGES if blocks(page, "(?:sh|python|yaml)")}
+    assert with_examples == ON_CLUSTERS | {"moving", "reference", "storage", "train", "dashboard"}
+
+
+@pytest.mark.slow
+def test_moving_and_the_job_file(user):
+    user.write("train.py", TRAIN)
+    user.write("download.py", "")
+    assert "succeeded" in follow(user, commands("moving"))
+    (job_file,) = blocks("reference", "yaml", {"/datasets/mnist": user.folder, "gpus_per_node: 8": "cpu: true"})
+    assert user.run(user.write("job.yaml", job_file)).status()["name"] == "mnist"
+
+
+@pytest.mark.slow
+@pytest.mark.root
+def test_storage(user):
+    user.write("train.py", "import os; open('/mnt/model.pt', 'w').write(os.environ['HF_TOKEN'])")
+    follow(user, commands("storage"))
+    assert (user.project / "model.pt").read_text() == "dummy-value"
+
+
+@pytest.mark.slow
+def test_the_training_loops(user):
+    start = """
+import torch
+from phalanx import train
+rows = train.get_dataset_shard("rows").iter_torch_batches(batch_size=256)
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+schedule, loss = torch.optim.lr_scheduler.StepLR(optimizer, 1), sum(len(batch["x"]) for batch in rows)
+loader = torch.utils.data.DataLoader([(0, 0)] * 512)
+"""
+    (readme,), (longer,) = (blocks(page, "python") for page in ("README", "train"))
+    user.write("train.py", f"{start}{readme}print('took', saver.steps)\n{longer}print('took', saver.steps)")
+    pandas.DataFrame({"x": range(9)}).to_parquet(rows := user.folder / "rows.parquet")
+    assert re.findall(r"took (\d+)", follow(user, commands("train", {"s3://bucket/rows": rows}))) == ["20", "20"]
+
+
+@pytest.mark.slow
+def test_the_http_api(user):
+    swaps = {"http://127.0.0.1:8642": "$ORIGIN", "eos": "local", "nvidia-smi": "true", "curl": "curl -s"}
+    assert Job(user, json.loads(follow(user, commands("dashboard", swaps)))["id"]).wait()["state"] == "succeeded"
