@@ -5,7 +5,7 @@ WORKERS ?= 3
 # Container images often set this, and then each of the tests' many commands compiles Phalanx anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-clusters test-frameworks test-lepton lint campaign bench
+.PHONY: demo test test-slow test-clusters test-frameworks test-lepton test-everywhere soak lint campaign bench
 
 demo: .venv/.has-demo
 	cd examples && phalanx run --nodes 2 --procs-per-node 2 --cpu --max-restarts 1 digits.py --kill
@@ -19,7 +19,7 @@ test-slow: .venv/.has-test
 
 # As root on Debian 12, with micromamba. It installs Slurm and Kubernetes, and starts them in namespaces.
 test-clusters: .venv/.has-test
-	tests/clusters/run
+	tests/clusters/run $(PASSES)
 
 # As test-clusters. It adds Ray, Open MPI and TensorFlow, and downloads a small BERT.
 test-frameworks: .venv/.has-test .venv/.has-frameworks
@@ -28,6 +28,13 @@ test-frameworks: .venv/.has-test .venv/.has-frameworks
 # As test-clusters. It adds Lepton's clients and NeMo-Run.
 test-lepton: .venv/.has-test
 	tests/clusters/run lepton
+
+# As test-frameworks, with all labs up at once: one job on every backend, and the manual's examples.
+test-everywhere: .venv/.has-test .venv/.has-frameworks
+	tests/clusters/run everywhere
+
+soak: .venv/.has-test
+	tests/clusters/run soak
 
 lint: .venv/.has-lint .venv/.has-test
 	.venv/bin/ruff check .
@@ -38,7 +45,7 @@ campaign: .venv/.has-test
 	.venv/bin/python tests/campaign.py --faults 200
 
 bench: .venv/.has-bench
-	cd benchmarks && for name in start recover overhead train_costs goodput sweep dashboard; do python $$name.py || exit; done
+	cd benchmarks && for name in start recover overhead train_costs goodput sweep dashboard scale large; do python $$name.py || exit; done
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """The examples, and Phalanx as users install it."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,9 @@ def test_an_install_outside_the_checkout_runs_a_job(user, source):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tools], check=True)
     subprocess.run([sys.executable, "-m", "pip", "--python", tools, "install", "-q", requirement], check=True)
     assert not list(tools.glob("lib/*/site-packages/torch")), "the base install is light"
+    static = next(tools.glob("lib/*/site-packages/phalanx/web/static"))
+    borrowed = {name for page in static.glob("*.*") for name in re.findall(r"vendor/[\w./-]+", page.read_text())}
+    assert borrowed and [name for name in borrowed if not (static / name).is_file()] == []
     command = [tools / "bin/phalanx", "run", *TWO_BY_TWO, user.copy("all_reduce.py")]
     done = subprocess.run(list(map(os.fspath, command)), cwd=user.project, env=user.env, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("has the sum 4")) == (0, 4), done.stderr

@@ -14,7 +14,7 @@ import yaml
 from harness import ROOT, User
 
 LAB = str(Path(__file__).with_name("k8s-lab.sh"))
-RUN = Path(os.environ.get("LAB_DIR", "/tmp/k8s-lab"), "run")
+RUN = Path(os.environ.get("LABS", "/tmp"), "k8s-lab/run")
 HUB = "10.77.0.1"
 IMAGE, LOGIN, PASSWORD = f"{HUB}:5000/base:1", "lab", "lab-password"
 GPU = "nvidia.com/gpu"

@@ -12,7 +12,7 @@ from phalanx.agent.slurm import control
 from phalanx.hosts.ssh import control_path
 
 LAB = str(Path(__file__).with_name("slurm-lab.sh"))
-LAB_DIR = Path(os.environ.get("LAB_DIR", "/tmp/slurm-lab"))
+LAB_DIR = Path(os.environ.get("LABS", "/tmp"), "slurm-lab")
 CLUSTER_HOME = LAB_DIR / "home/root"
 """The SSH-only client cannot see it."""
 

@@ -4,7 +4,7 @@
 # Hosts: head and worker, with 16 CPUs each, and a client. Only the worker has GPUs, two fake ones.
 # The dashboard is at http://10.77.0.2:8265, and asks for the token in $LAB_DIR/token.
 set -euo pipefail
-LAB_DIR=$(realpath -m "${LAB_DIR:-${TMPDIR:-/tmp}/ray-lab}")
+LAB_DIR=$(realpath -m "${LAB_DIR:-${LABS:-/tmp}/ray-lab}")
 SELF=$(realpath "$0") NET=10.77.0
 VENV=${LAB_VENV:-$(realpath "$(dirname "$SELF")/../../.venv")}
 declare -A ADDR=([client]=1 [head]=2 [worker]=3)

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import User
 
 LAB = str(Path(__file__).with_name("ray-lab.sh"))
-TOKEN = Path(os.environ.get("LAB_DIR", "/tmp/ray-lab"), "token")
+TOKEN = Path(os.environ.get("LABS", "/tmp"), "ray-lab/token")
 ADDRESS = "http://10.77.0.2:8265"
 
 

@@ -65,7 +65,6 @@ def partition(*settings):
 
 
 @pytest.mark.alone
-@pytest.mark.long
 def test_preemption_by_the_urgent_partition(client):
     job = start_training(client)
     preempt(job)
