@@ -7,7 +7,6 @@ the same agents live through many restarts, and their memory can be watched.
 import argparse
 import contextlib
 import random
-import re
 import signal
 import tempfile
 import time
@@ -23,6 +22,7 @@ from harness import User, until
 AT_RANKS = {"kill rank": signal.SIGKILL, "stop rank": signal.SIGSTOP, "terminate rank": signal.SIGTERM}
 AT_NODES = ("kill agent", "requeue", "preempt")
 MOST_GROWTH = 2e6
+LONGEST_POWER_CUT = 90
 
 
 def find(user, host, pid):
@@ -47,9 +47,10 @@ def strike(job, attempt, kind, node):
         on_login("sbatch", "-p", "urgent", "--exclusive", "-w", agent["host"], "-o", "/dev/null", "--wrap=true")
     else:
         lab("kill-node", agent["host"])
-        # Slurm or the agents may notice first, and a node whose job is being requeued need not show as down.
+        # The power is back when Slurm has noticed, or else after the agents must have.
+        back = time.monotonic() + LONGEST_POWER_CUT
         state = partial(on_login, "sinfo", "-h", "-n", agent["host"], "-o", "%T")
-        print("     Slurm has it as", until(lambda: re.search("down|completing", state()), "Slurm", 300, 1)[0])
+        until(lambda: "down" in state() or time.monotonic() > back, "the power", pause=1)
         lab("revive-node", agent["host"])
     until(lambda: len(job.folder.attempts()) > attempt or job.folder.launch(1).result(), "a restart", 300, pause=0.2)
 
