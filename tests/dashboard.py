@@ -43,7 +43,7 @@ def serving(user, *options):
             process = psutil.Process(server.pid)
             (process.children()[0] if process.name() == "nsenter" else process).send_signal(signal.SIGINT)
             said = server.communicate()[1]
-        assert (server.returncode, said) == (0, "")
+        assert (server.returncode, said) == (0, ""), f"exit code {server.returncode}\n{said}"
 
 
 @contextlib.contextmanager

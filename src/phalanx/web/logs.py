@@ -52,7 +52,9 @@ async def follow(
     def send() -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             for message in _messages(run_id, attempt, rank, q, gone):
-                asyncio.run_coroutine_threadsafe(socket.send_text(json.dumps(message)), loop).result()
+                # The server may have stopped meanwhile, and a coroutine that is just dropped prints a warning.
+                with contextlib.closing(socket.send_text(json.dumps(message))) as sending:
+                    asyncio.run_coroutine_threadsafe(sending, loop).result()
 
     threading.Thread(target=send, daemon=True).start()
     try:
