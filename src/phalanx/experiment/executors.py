@@ -250,13 +250,13 @@ class LeptonExecutor(Executor):
     can_be_preempted: bool = False
 
     def target(self) -> Target:
-        from phalanx.backends.lepton.backend import new_place
+        from phalanx.backends.lepton.backend import LeptonBackend
 
         target = _target_of_kind(self.on, "Lepton")
         if not self.nemo_run_dir:
             return target
-        place = new_place(self.nemo_run_dir, target.place.python)
-        return replace(target, place=place, storage=target.storage or f"{place.run_root}/.storage")
+        place, storage = LeptonBackend.locate(target.place._replace(run_root=self.nemo_run_dir), target.storage, {})
+        return replace(target, place=place, storage=storage)
 
     def keys(self) -> Json:
         values = {name: getattr(self, name) for name in ("node_group", "can_preempt", "can_be_preempted")}

@@ -15,7 +15,7 @@ GOODBYE = "phalanx:1 goodbye"
 APPENDED = re.compile(r"attempts/\d+/((rank|node|setup)-\d+\.log|(events|(metrics|training|usage)-\d+)\.jsonl)")
 WHOLE = re.compile(r"attempts/\d+/((claim|progress)\.json|(returned|raised-\d+)\.pickle)")
 VERDICT = re.compile(r"attempts/\d+/outcome\.json|launches/\d+/result\.json")
-_MARK = "phalanx:1 "
+MARK = "phalanx:1 "
 _LONGEST_TEXT = 2048
 """Even if all of it needs escapes, the line is one that no container runtime splits."""
 
@@ -33,13 +33,13 @@ def encode(whole: Frame) -> Iterator[str]:
         text = (base64.b64encode(piece) if whole.path.endswith(".pickle") else piece).decode(errors="surrogateescape")
         fields = [whole.path, whole.offset + start, whole.size, text]
         readable = json.dumps(fields, ensure_ascii=False)
-        yield _MARK + (readable if readable.isprintable() else json.dumps(fields))
+        yield MARK + (readable if readable.isprintable() else json.dumps(fields))
 
 
 def decode(line: str) -> Frame | None:
     """None for any other line. A time may stand before the mark."""
     try:
-        path, offset, size, text = json.loads(line.partition(_MARK)[2])
+        path, offset, size, text = json.loads(line.partition(MARK)[2])
         is_known = APPENDED.fullmatch(path) if size is None else WHOLE.fullmatch(path) or VERDICT.fullmatch(path)
         content = base64.b64decode(text) if path.endswith(".pickle") else text.encode(errors="surrogateescape")
     except (ValueError, TypeError, AttributeError):

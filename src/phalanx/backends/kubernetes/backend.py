@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from phalanx.agent.lepton import variables as lepton_variables
 from phalanx.backends import handle
-from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn, clients_copy
+from phalanx.backends.base import Place, Plan, Pool, Presence, Rejected, Sighting
 from phalanx.backends.kubernetes import manifests, pods, verdict
 from phalanx.backends.kubernetes.helper import VolumeHost
 from phalanx.backends.kubernetes.settings import Settings, new_place
+from phalanx.backends.services import ServiceBackend
 from phalanx.errors import PhalanxError
 from phalanx.hosts.host import LinkDown
 from phalanx.hosts.mirror import Part
@@ -35,9 +36,7 @@ _OVERDUE_AFTER = 10.0
 _THREADS_FOR_A_GPU = 8
 
 
-class KubernetesBackend(Backend):
-    stops_with_client = False
-    orders_runs = False
+class KubernetesBackend(ServiceBackend):
     sees_our_files = False
     runs_in_pods = True
     poll_interval = 0.25
@@ -102,14 +101,6 @@ class KubernetesBackend(Backend):
     def secrets_on_file(self, secrets: "Secrets") -> Json:
         # Whoever can mount the volume can read all of it.
         return {"folder": manifests.SECRETS_FOLDER}
-
-    def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
-        pass
-
-    def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
-        with self._outcome_in_doubt(plan.launch):
-            if not turn.held:
-                self._create(clients_copy(plan.launch))
 
     def release(self, launch: Launch) -> None:
         """A held launch has no Job, since Kueue would take a suspended one for its own to start."""

@@ -10,9 +10,10 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from phalanx.backends import handle
-from phalanx.backends.base import PREFIX, Backend, Place, Plan, Pool, Presence, Rejected, Sighting, Turn, clients_copy
+from phalanx.backends.base import PREFIX, Place, Plan, Pool, Presence, Rejected, Sighting, clients_copy
 from phalanx.backends.lepton import listener, packet, request
 from phalanx.backends.lepton.api import EVERY_JOB, Refusal, Workspace, login
+from phalanx.backends.services import ServiceBackend
 from phalanx.errors import PhalanxError, about
 from phalanx.hosts import desk
 from phalanx.hosts.host import Host, LinkDown
@@ -60,9 +61,7 @@ class _NoHost(Host):
         return False
 
 
-class LeptonBackend(Backend):
-    stops_with_client = False
-    orders_runs = False
+class LeptonBackend(ServiceBackend):
     sees_our_files = False
     runs_in_pods = True
     has_own_names = True
@@ -146,14 +145,6 @@ class LeptonBackend(Backend):
         asked["spec"]["container"]["command"].append(packet.pack(launch))
         packet.is_small(launch, plan.job.storage)
         launch.manifest_file.write_text(json.dumps(asked, indent=1) + "\n")
-
-    def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
-        pass
-
-    def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
-        with self._outcome_in_doubt(plan.launch):
-            if not turn.held:
-                self._create(clients_copy(plan.launch))
 
     def release(self, launch: Launch) -> None:
         try:

@@ -41,7 +41,7 @@ def last_words(workspace: Workspace, launch: Launch, job: str) -> str:
     with contextlib.suppress(Refusal):
         said += [line for _, line in workspace.history(job, _beginning(launch), 10 * _LAST_WORDS, "backward")]
     said += [each["reason"] for each in workspace.find(f"/jobs/{job}/events") or [] if each["type"] == "Warning"]
-    return "\n".join([line for line in dict.fromkeys(said) if "phalanx:1 " not in line][-_LAST_WORDS:])
+    return "\n".join([line for line in dict.fromkeys(said) if frames.MARK not in line][-_LAST_WORDS:])
 
 
 def _read_history(workspace: Workspace, launch: Launch, job: str, heard: Json) -> None:
@@ -49,7 +49,7 @@ def _read_history(workspace: Workspace, launch: Launch, job: str, heard: Json) -
     while lines := workspace.history(job, start, _PAGE):
         _take(launch, (line for _, line in lines), heard)
         # Other workers' lines move nothing on, since the first one's may be collected later than theirs.
-        if ours := [at for at, line in lines if "phalanx:1 " in line]:
+        if ours := [at for at, line in lines if frames.MARK in line]:
             heard["after"] = ours[-1]
         # A talkative job always has a newer line. Only by its pages is the workspace's own limit on them known.
         if lines[-1][0] <= start or len(lines) < longest:

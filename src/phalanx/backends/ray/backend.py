@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from phalanx.agent.ray import fit
 from phalanx.backends import enclosing, handle
-from phalanx.backends.base import Backend, Place, Plan, Pool, Presence, Sighting, Turn, clients_copy
+from phalanx.backends.base import Place, Plan, Pool, Presence, Sighting, clients_copy
+from phalanx.backends.services import ServiceBackend
 from phalanx.errors import PhalanxError
 from phalanx.hosts.host import LinkDown
 from phalanx.hosts.mirror import Part
@@ -37,9 +38,7 @@ def with_address(place: Place, address: str | None, autoscaling: bool) -> Place:
     return place._replace(settings=(("address", address), ("autoscaling", "yes" * autoscaling)))
 
 
-class RayBackend(Backend):
-    stops_with_client = False
-    orders_runs = False
+class RayBackend(ServiceBackend):
     poll_interval = 0.25
     options = ("address", "autoscaling")
 
@@ -107,15 +106,10 @@ class RayBackend(Backend):
         if self.host.alias or clients_copy(plan.launch) != plan.launch:
             staging.send(self.host, plan, draft, say)
 
-    def make_ready(self, plan: Plan, say: Callable[[str], None]) -> None:
-        pass
-
-    def submit(self, plan: Plan, say: Callable[[str], None], turn: Turn) -> None:
-        with self._outcome_in_doubt(plan.launch):
-            if not turn.held:
-                self.release(clients_copy(plan.launch))
-
     def release(self, launch: Launch) -> None:
+        self._create(launch)
+
+    def _create(self, launch: Launch) -> None:
         self._dashboard.submit(json.loads(launch.manifest_file.read_text()))
         write_json(launch.handle_file, {"job": _name(launch)})
 
