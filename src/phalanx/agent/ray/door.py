@@ -138,7 +138,8 @@ def _pump(descriptor: int, stream: int, wire: Wire) -> "asyncio.Future[None]":
                     data = os.read(descriptor, 65536)
                 except OSError:
                     data = b""
-                asyncio.run_coroutine_threadsafe(send(data), loop).result()
+                with contextlib.closing(send(data)) as sending:  # Merely dropped, it would print a warning.
+                    asyncio.run_coroutine_threadsafe(sending, loop).result()
 
     threading.Thread(target=pump, daemon=True).start()
     return ended
