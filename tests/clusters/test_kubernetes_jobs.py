@@ -215,17 +215,24 @@ def test_shell_is_a_terminal_with_a_size_and_ctrl_c(client):
         while awaited not in shown:
             assert select.select([screen], [], [], 60)[0], shown
             shown += os.read(screen, 4096)
+            assert b"the connection to" not in shown
 
     answer(b"", b"# ")
     answer(b"echo $NODE_RANK $TERM $(tty | cut -c-8)\n", b"1 vt220 /dev/pts")
     fcntl.ioctl(screen, termios.TIOCSWINSZ, struct.pack("4H", 33, 111, 0, 0))
     shell.send_signal(signal.SIGWINCH)
     answer(b"until [ \"$(stty size)\" = '33 111' ]; do :; done; echo $((6 * 7))\n", b"42\r\n")
+    # Dragging a window's edge, so that the connection is read, written and interrupted all at once.
+    for turn in range(300):
+        shell.send_signal(signal.SIGWINCH)
+        answer(b"echo $((%d + 1000))\n" % turn, b"%d\r\n" % (turn + 1000))
     answer(b"sh -c 'echo $((7 * 7)); exec sleep 600'\n", b"49\r\n")
     answer(b"\x03", b"# ")
     os.write(screen, b"exit 7\n")
     assert shell.wait() == 7
-    assert client.phalanx("shell", job.id, "--", "wc", "-c", stdin=None, input="x" * 10**6).stdout == "1000000\n"
+    both_ways = "".join(f"{number}\n" for number in range(10**6))
+    is_whole = client.phalanx("shell", job.id, "--", "cat", stdin=None, input=both_ways).stdout == both_ways
+    assert is_whole  # Pytest would take minutes to show the difference.
     job.release()
     job.wait()
 

@@ -3,12 +3,45 @@
 import contextlib
 import io
 import json
+import select
+import ssl
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import websocket
 
 INPUT, OUTPUT, ERRORS, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _LARGEST_MESSAGE = 256 * 1024
+
+
+class _SharedTls:
+    """OpenSSL takes one call at a time for a connection, so threads take turns, and wait outside of them."""
+
+    def __init__(self, socket: ssl.SSLSocket) -> None:
+        socket.setblocking(False)
+        self._socket = socket
+        self._descriptor = socket.fileno()
+        self._turn = threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
+
+    def recv(self, count: int) -> Any:
+        return self._in_turn(lambda: self._socket.recv(count))
+
+    def send(self, data: bytes) -> Any:
+        return self._in_turn(lambda: self._socket.send(data))
+
+    def _in_turn(self, call: Callable[[], Any]) -> Any:
+        while True:
+            try:
+                with self._turn:
+                    return call()
+            except ssl.SSLWantReadError:
+                select.select([self._descriptor], [], [])
+            except ssl.SSLWantWriteError:
+                select.select([], [self._descriptor], [])
 
 
 class Session(io.RawIOBase):
@@ -22,6 +55,11 @@ class Session(io.RawIOBase):
 
     def wait_at_most(self, seconds: float | None) -> None:
         self._socket.settimeout(seconds)
+
+    def share_between_threads(self) -> None:
+        """Lets one thread read while others write. From then on, it waits without limit."""
+        if self._socket.is_ssl():
+            self._socket.sock = _SharedTls(self._socket.sock)
 
     def receive(self) -> tuple[int, bytes] | None:
         """The next piece of output or errors; None at the end."""

@@ -8,6 +8,7 @@ import sys
 import termios
 import threading
 import tty
+from queue import SimpleQueue
 
 from phalanx.backends.kubernetes.api import Api
 from phalanx.backends.kubernetes.session import Session
@@ -25,12 +26,12 @@ def main(settings: str, pod: str, *command: str) -> int:
     except PhalanxError as error:
         print(f"error: {error}", file=sys.stderr)
         return _LINK_LOST
+    session.share_between_threads()
     with contextlib.ExitStack() as cleanup:
         if is_terminal:
             cleanup.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
             tty.setraw(0, termios.TCSANOW)
-            signal.signal(signal.SIGWINCH, lambda *_: threading.Thread(target=_resize, args=[session]).start())
-            _resize(session)
+            _follow_size(session)
         threading.Thread(target=_forward_input, args=[session], daemon=True).start()
         with contextlib.suppress(BrokenPipeError):
             while piece := session.receive():
@@ -41,9 +42,21 @@ def main(settings: str, pod: str, *command: str) -> int:
     return _LINK_LOST if session.exit_code is None else session.exit_code
 
 
-def _resize(session: Session) -> None:
-    with contextlib.suppress(OSError):
-        session.resize(*os.get_terminal_size(1))
+def _follow_size(session: Session) -> None:
+    """One thread sends every change, so that an older size never overtakes a newer one."""
+    changes: SimpleQueue[int] = SimpleQueue()
+
+    def resize() -> None:
+        with contextlib.suppress(OSError):
+            session.resize(*os.get_terminal_size(1))
+
+    def follow() -> None:
+        while changes.get():
+            resize()
+
+    signal.signal(signal.SIGWINCH, lambda number, _: changes.put(number))
+    resize()
+    threading.Thread(target=follow, daemon=True).start()
 
 
 def _forward_input(session: Session) -> None:
