@@ -42,7 +42,9 @@ class Basics(OptionGroup):
     gpus_per_node: int | None = option("G", SHAPE, label="GPUs on each", check=between(0, _MOST_PER_NODE))
     """GPUs for each node. Default: an equal share."""
     cpu: bool = option(alias=" /--no-cpu")
-    """Hide all GPUs, to rehearse a GPU job."""
+    """Hide all GPUs, and keep the job's shape."""
+    rehearse: bool = option(alias=" /--no-rehearse")
+    """Run a CUDA script on CPUs and gloo. Implies --cpu."""
     launcher: Literal["torch", "node", "torchrun", "ray", "mpi", "tensorflow"] = option(
         "NAME", RUN, default="torch", label="Launcher"
     )

@@ -9,6 +9,8 @@ from phalanx.record.files import Json
 from phalanx.record.launchers import traits
 
 CHECKPOINT_VARIABLE = "PHALANX_CHECKPOINT_DIR"
+REHEARSE_VARIABLE = "PHALANX_REHEARSE"
+"""Set to 1, it makes a client's runs rehearsals, and tells a rank that it is in one."""
 OF_HOST, OF_VOLUME = "host:", "pvc:"
 """What a mount's source starts with, unless it is in the storage."""
 
@@ -42,6 +44,7 @@ class Job:
     procs_per_node: int = 1
     gpus_per_node: int = 0
     cpu: bool = False
+    rehearse: bool = False
     setup: str | None = None
     modules: list[str] = field(default_factory=list)
     environment: str | None = None

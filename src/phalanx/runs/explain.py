@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from phalanx.record.files import Json
 from phalanx.record.outcome import Cause
 from phalanx.remote.mirror import Part
-from phalanx.runs import advice, history
+from phalanx.runs import advice, history, rehearsal_advice
 from phalanx.runs.run import Run
 from phalanx.runs.status import Status
 
@@ -45,8 +45,12 @@ def explain_as_fetched(run: Run, status: Status) -> Explanation:
     stalls = [event for attempt in attempts[-1:] for event in attempt.events() if event.get("event") == "stalled"]
     return Explanation(
         status,
-        advice.next_step(status.cause, run.id) if status.cause else None,
+        _next_step(status.cause, run) if status.cause else None,
         earlier,
         stalls[-1] if stalls and not stalls[-1]["fatal"] else None,
         history.warnings(run.record),
     )
+
+
+def _next_step(cause: Cause, run: Run) -> str | None:
+    return rehearsal_advice.next_step(cause, run.launch.job(), run.id) or advice.next_step(cause, run.id)

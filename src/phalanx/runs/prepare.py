@@ -26,7 +26,7 @@ from phalanx.job.spec import JobSpec, with_defaults
 from phalanx.record import debug
 from phalanx.record.files import Json
 from phalanx.record.folder import Launch
-from phalanx.record.job import Job, Mount
+from phalanx.record.job import REHEARSE_VARIABLE, Job, Mount
 from phalanx.record.outcome import State
 from phalanx.remote import server
 from phalanx.runs import sources
@@ -80,6 +80,8 @@ def prepare(
 
     A dry run makes do with a cluster that cannot be asked. A `target` that is given need not have been saved.
     """
+    if os.environ.get(REHEARSE_VARIABLE) == "1" and "rehearse" not in spec.model_fields_set:
+        spec = spec.model_copy(update={"rehearse": True})
     run_id = "".join(secrets.choice(_ID_LETTERS) for _ in range(8))
     with about("on"):
         target = target or targets.find(spec.on)
@@ -132,6 +134,8 @@ def _prepare(
     if not (asked.has_agents or backend.takes_batch_scripts):
         raise PhalanxError("--as-is hands a script to sbatch. Choose a Slurm target with --on.")
     spec = _with_targets_defaults(asked, target, backend) if asked.has_agents else asked
+    if spec.rehearse:
+        spec = spec.model_copy(update={"cpu": True})
     with about("code"):
         fetched = sources.fetch(spec.code, target) if spec.code and not kept else None
     # What is linked must outlast a fetched folder, so it is looked for where the user is.

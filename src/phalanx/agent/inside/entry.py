@@ -12,6 +12,10 @@ def enter() -> None:
     finder.after_import("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter", loaders.shield)
     loaders.shield_forkserver()
     finder.after_import("torch.distributed.distributed_c10d", "_update_default_pg", probe.watch_groups)
+    if os.environ.get("PHALANX_REHEARSE") == "1":
+        from phalanx.agent.inside import rehearsal
+
+        rehearsal.install(finder)
     if request := os.environ.pop("PHALANX_FORK_SERVER", None):
         from phalanx.agent.preload import fork_server
 

@@ -9,7 +9,7 @@ from phalanx.agent.control.topology import Topology
 from phalanx.agent.node import resources
 from phalanx.agent.platforms import conventions
 from phalanx.record.folder import Attempt, Launch
-from phalanx.record.job import Job
+from phalanx.record.job import REHEARSE_VARIABLE, Job
 from phalanx.record.launchers import traits
 
 if TYPE_CHECKING:  # Clients import this module for its names.
@@ -73,6 +73,9 @@ def for_node(launch: Launch, job: Job, topology: Topology, placement: Placement)
         env.setdefault("PHALANX_STORAGE", job.storage)
     if job.cpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
+    env.pop(REHEARSE_VARIABLE, None)
+    if job.rehearse:
+        env[REHEARSE_VARIABLE] = "1"
     cores, ranks_on_host = resources.usable_cores(), topology.procs_per_node * placement.nodes_on_host
     share = max(1, min(cores // ranks_on_host, job.cpus_per_proc or cores))
     env = conventions.with_node_variables(env, job, launch.run, topology, placement.node, share)
