@@ -16,7 +16,7 @@ def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
-def test_edits_new_files_and_submodules_travel_and_ignored_files_do_not(user):
+def test_edits_new_files_and_submodules_travel_and_old_outputs_do_not(user):
     library = user.folder / "library"
     library.mkdir()
     (library / "ops.py").write_text("")
@@ -33,7 +33,7 @@ def test_edits_new_files_and_submodules_travel_and_ignored_files_do_not(user):
         user.write(name, "")
     job = user.run("train.py")
     assert job.stdout == "[rank 0] edited\n"
-    assert files_in(job.work_dir) == [
+    assert [name for name in files_in(job.work_dir) if not name.startswith(".git/")] == [
         *(".gitignore", ".gitmodules", ".phalanxignore", "kept.log", "new.py", "train.py", "vendor/ops.py")
     ]
     assert "code 7 files" in job.stderr
@@ -74,7 +74,7 @@ def test_left_out_data_and_named_paths_are_linked_and_rm_follows_no_link(user):
     script = user.write("t.py", "import os; print(open('data/rows').read(), open('in/corpus/text').read())")
     job = user.run("--link", f"in/corpus={corpus}", script)
     assert job.stdout == "[rank 0] rows text\n"
-    assert not (job.work_dir / "checkpoints").exists()
+    assert os.listdir(job.work_dir / "checkpoints") == []
     user.phalanx("rm", job.id)
     assert not job.folder.path.exists()
     assert (user.project / "data/rows").exists()

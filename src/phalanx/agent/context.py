@@ -49,7 +49,7 @@ class Context:
 
     @property
     def work_dir(self) -> Path:
-        return self.launch.run.work_dir
+        return self.launch.run.work_dir_of(self.job)
 
     @property
     def socket_path(self) -> Path:

@@ -171,6 +171,8 @@ class Backend(ABC):
     is_ray_cluster = False
     """Its nodes belong to a Ray cluster, which has a Python of its own and can run Ray Datasets."""
     takes_batch_scripts = False
+    spare_bytes = 32 * 1024**2
+    """How much a job may carry beyond its code: in inputs that Git ignores, and again in Git's history."""
     runs_in_pods = False
     """Every job needs an image, and may name the cluster's own secrets and volumes."""
     has_own_names = False

@@ -43,7 +43,7 @@ def _row(run: Json) -> tuple[str, ...]:
     return (
         run["id"],
         terminal.shortened(run["name"], 32),
-        terminal.paint(state, terminal.STATE_COLOURS[state]),
+        terminal.paint(state, terminal.STATE_COLOURS[state]) + (" (rehearsal)" if run["rehearsal"] else ""),
         run["target"],
         f"{run['nodes']}x{run['procs_per_node']}",
         terminal.ago(run["created"]),

@@ -20,6 +20,8 @@ def pull(
     found = find(run)
     if found.status().state.live:
         terminal.warning(f"run {found.id} is still at work, so a file that it is writing may be copied half done")
+    if (job := found.launch.job()).in_place:
+        terminal.notice(f"the run was in place, so its own outputs are in {job.source_dir}")
     pulled = copy_outputs(found, folder or Path(found.id))
     if pulled.changing:
         terminal.warning(f"these changed while they were read; pull again for them: {', '.join(pulled.changing[:6])}")

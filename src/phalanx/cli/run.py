@@ -61,6 +61,7 @@ def run(
 
 def _spec(flags: dict[str, Any], words: list[str], is_module: bool) -> "JobSpec":
     from phalanx.cli.importing import translate_to_run
+    from phalanx.job.commands import is_shell_line
     from phalanx.job.spec import with_flags
 
     if flags["as_is"]:
@@ -72,6 +73,8 @@ def _spec(flags: dict[str, Any], words: list[str], is_module: bool) -> "JobSpec"
         return with_flags({"command": ["python", "-m", *words]}, flags)
     if is_batch_script(words[0]):
         return with_flags(translate_to_run(words, flags["nodes"]), flags, lambda key: f"{words[0]}: {key}")
+    if len(words) == 1 and is_shell_line(words[0]):
+        return with_flags({"command": words[0]}, flags)
     if not _is_job_file(words[0]):
         return with_flags({"command": words}, flags)
     if len(words) > 1:

@@ -3,25 +3,39 @@ import sys
 import time
 from collections.abc import Iterator
 from datetime import datetime
+from typing import Annotated
+
+import typer
 
 from phalanx.cli import options
 from phalanx.console import terminal
-from phalanx.console.report import describe_steps, headline, shape, where_outputs
+from phalanx.console.report import describe_commit, describe_steps, headline, shape, where_outputs
+from phalanx.errors import PhalanxError
 from phalanx.record.files import Json
 from phalanx.record.job import Job
-from phalanx.record.words import duration, size
+from phalanx.record.words import duration, first_few, size
 from phalanx.remote.mirror import Part
 from phalanx.runs import history
 from phalanx.runs.find import find
 from phalanx.runs.status import Status
 
 
-def status(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
-    """Show a run's state, where its time went, its attempts, and what its nodes used."""
+def status(
+    run: options.RunName = "last",
+    as_json: options.AsJson = False,
+    diff: Annotated[bool, typer.Option("--diff", help="Print the uncommitted edits that the run has.")] = False,
+) -> None:
+    """Show a run's state, its commit, where its time went, its attempts, and what its nodes used."""
     found = find(run)
+    source = history.source(found.folder)
+    if diff:
+        if not source["commit"]:
+            raise PhalanxError(f"Run {found.id} has no commit on record, and so no diff.")
+        sys.stdout.buffer.write(history.uncommitted_diff(found.folder))
+        return
     now = found.status()
     found.refresh(Part.HISTORY)
-    summary = history.summary(found.record, now.state.live)
+    summary = history.summary(found.record, now.state.live) | source
     if as_json:
         terminal.print_json(now.to_json() | summary)
         return
@@ -44,6 +58,10 @@ def _fields(now: Status, job: Job, summary: Json) -> Iterator[tuple[str, str]]:
         yield "cause", f"{now.cause.message}\nmore with `phalanx why {now.id}`"
     yield from (("warning", text) for text in summary["warnings"])
     yield "command", shlex.join(job.command)
+    if summary["commit"]:
+        yield "commit", describe_commit(summary["commit"], summary["git"])
+    if summary["git"] and summary["git"]["changed"]:
+        yield "edited", f"{first_few(summary['git']['changed'])}\nsee how with `phalanx status {now.id} --diff`"
     yield "on", f"{now.target}, {shape(job)}" + (f", as job {now.job_id}" if now.job_id else "")
     yield "created", f"{datetime.fromtimestamp(now.created):%Y-%m-%d %H:%M:%S}"
     spent = summary["seconds"]

@@ -6,8 +6,8 @@ import sys
 from dataclasses import asdict
 
 from phalanx.console import terminal
-from phalanx.console.report import shape
-from phalanx.record.words import counted, duration, size
+from phalanx.console.report import describe_commit, shape
+from phalanx.record.words import counted, duration, first_few, size
 from phalanx.runs.prepare import Prepared
 
 _NAMED_LEFT_OUT = 6
@@ -15,16 +15,20 @@ _NAMED_LEFT_OUT = 6
 
 def code_fields(prepared: Prepared, most: int | None = _NAMED_LEFT_OUT) -> list[tuple[str, str]]:
     code = prepared.code
-    fields = [("code", f"{counted(len(code.files), 'file')}, {size(code.size)}" if code else "as it was frozen")]
-    if prepared.fetched and prepared.fetched.commit:
-        fields.append(("commit", prepared.fetched.commit))
-    if code and code.left_out:
-        more = len(code.left_out) - (most or len(code.left_out))
-        fields.append(("left out", ", ".join(code.left_out[:most]) + (f" and {more:,} more" if more > 0 else "")))
+    job, checkout = prepared.plan.job, prepared.checkout
+    without_code = "in place" if job.in_place else "as it was frozen"
     outward = {name: to for name, to in code.symlinks.items() if os.path.isabs(to)} if code else {}
-    if links := {**outward, **prepared.plan.job.links}:
-        fields.append(("linked", ", ".join(f"{name} -> {source}" for name, source in list(links.items())[:most])))
-    return fields
+    links = {**outward, **job.links, **job.output_links, **{f"../{n}": to for n, to in job.parent_links.items()}}
+    # Where a link leads goes without saying if that is the same path in the user's folder.
+    linked = [n if to == os.path.normpath(f"{job.source_dir}/{n}") else f"{n} -> {to}" for n, to in links.items()]
+    fields = [
+        ("code", f"{counted(len(code.files), 'file')}, {size(code.size)}" if code else without_code),
+        ("commit", describe_commit(checkout.commit, checkout.to_json()) if checkout else ""),
+        ("with ignored", first_few(code.ignored_inputs, most) if code else ""),
+        ("left out", first_few(code.left_out, most) if code else ""),
+        ("linked", first_few(linked, most)),
+    ]
+    return [(label, text) for label, text in fields if text]
 
 
 def print_plan(prepared: Prepared, as_json: bool) -> None:
@@ -55,6 +59,7 @@ def plan_fields(prepared: Prepared) -> list[tuple[str, str]]:
     fields = [
         ("command", f"the function {job.call['name']}" if job.call else shlex.join(job.command)),
         ("launcher", job.launcher + start),
+        ("note", "\n".join(prepared.notices)),
         ("modules", " ".join(job.modules)),
         ("environment", job.environment or (f"built from {job.requirements}" if job.requirements else "")),
         ("setup", (job.setup or "").strip()),
@@ -70,5 +75,5 @@ def plan_fields(prepared: Prepared) -> list[tuple[str, str]]:
         ("submit", shlex.join(plan.request)),
         ("agents", "\n".join(map(shlex.join, plan.agents))),
     ]
-    without_agents = ("from", "code", "left out", "linked", "submit")
+    without_agents = ("from", "code", "commit", "with ignored", "left out", "linked", "submit")
     return [(label, text) for label, text in fields if text and (job.has_agents or label in without_agents)]

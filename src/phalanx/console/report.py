@@ -9,9 +9,10 @@ from typing import TextIO
 
 from phalanx.console.terminal import STATE_COLOURS, paint, print_fields
 from phalanx.record.files import Json
+from phalanx.record.folder import is_a_jobs
 from phalanx.record.job import Job
 from phalanx.record.outcome import Cause, State
-from phalanx.record.words import counted, duration, numbered
+from phalanx.record.words import counted, duration, first_few, numbered
 from phalanx.runs import history
 from phalanx.runs.explain import Explanation
 from phalanx.runs.run import Run
@@ -20,7 +21,6 @@ from phalanx.runs.status import Status
 EXIT_UNKNOWN = 125
 _DETAIL_LINES = 24
 _EARLIER_SHOWN = 3
-_OUTPUTS_NAMED = 5
 _VERBS = {State.SUCCEEDED: "", State.FAILED: "", State.CANCELLED: "was "}
 
 
@@ -33,23 +33,36 @@ def shape(job: Job) -> str:
         return "as its script asks"
     ranks = f" x {counted(job.procs_per_node, 'rank')}" if job.has_ranks else ""
     gpus = f", {counted(job.gpus_per_node, 'GPU')} a node" if job.gpus_per_node else ""
-    return counted(job.nodes, "node") + ranks + gpus
+    return counted(job.nodes, "node") + ranks + gpus + (", as a rehearsal on CPUs" if job.rehearse else "")
 
 
 def headline(status: Status, stream: TextIO) -> str:
     verb = _VERBS.get(status.state, "is ")
     text = f"Run {status.id} ({status.name}) {verb}{paint(status.state, STATE_COLOURS[status.state], stream)}"
+    if status.rehearsal:
+        text += " as a rehearsal"
     if status.state is State.FAILED:
         text += f" with exit code {status.exit_code}"
     return f"{text}: {status.reason}" if status.reason else text
 
 
 def where_outputs(status: Status) -> str:
+    if status.in_place:
+        return f"{status.work_dir}, in place"
     if "files" in status.cannot:
         return f"{status.work_dir}, on {status.host}"
     if status.host:
         return f"{status.host}:{status.work_dir}\nfetch them with `phalanx pull {status.id}`"
     return status.work_dir
+
+
+def describe_commit(commit: str, git: Json | None) -> str:
+    """Say which commit the code is, and how it differs. Runs of older releases have no `git`."""
+    if not git:
+        return commit
+    counts = {"edited": git["changed_count"], "untracked": git["untracked_count"]}
+    differences = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return f"{commit} on {git['branch'] or 'no branch'}" + (f", with {differences}" if differences else "")
 
 
 def describe_steps(steps: Json) -> str:
@@ -113,16 +126,16 @@ def _new_files(run: Run) -> str:
     if not marker.exists() or not run.record.work_dir.is_dir():
         return ""
     since = marker.stat().st_mtime
+    beside = (entry for entry in os.scandir(run.record.path) if is_a_jobs(entry.name))
     new = sorted(
-        f"{entry.name}/" if entry.is_dir() else entry.name
-        for entry in os.scandir(run.record.work_dir)
+        os.path.relpath(entry, run.record.work_dir) + ("/" if entry.is_dir() else "")
+        for entry in (*os.scandir(run.record.work_dir), *beside)
         if not entry.is_symlink() and _written_since(entry, since)
     )
-    more = f" and {len(new) - _OUTPUTS_NAMED} more" if len(new) > _OUTPUTS_NAMED else ""
-    return f"\n{', '.join(new[:_OUTPUTS_NAMED])}{more}" if new else ""
+    return f"\n{first_few(new)}" if new else ""
 
 
 def _written_since(entry: "os.DirEntry[str]", since: float) -> bool:
-    if entry.name == "__pycache__" or entry.stat(follow_symlinks=False).st_mtime <= since:
+    if entry.name in ("__pycache__", ".git") or entry.stat(follow_symlinks=False).st_mtime <= since:
         return False
     return not entry.is_dir(follow_symlinks=False) or any(_written_since(inner, since) for inner in os.scandir(entry))

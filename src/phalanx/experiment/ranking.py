@@ -38,13 +38,14 @@ def print_rows(found: list[Json], metric: str | None) -> None:
     if metric:
         columns.append((metric, ["" if row["value"] is None else f"{row['value']:.6g}" for row in found]))
     states = [terminal.paint(row["state"], terminal.STATE_COLOURS.get(row["state"], "dim")) for row in found]
+    states = [state + (" (rehearsal)" if row["rehearsal"] else "") for state, row in zip(states, found, strict=True)]
     columns += [("STATE", states), ("RUN", [row["run"] for row in found]), ("", [row["note"] or "" for row in found])]
     header, cells = zip(*columns, strict=True)
     terminal.print_table(header, list(zip(*cells, strict=True)))
 
 
 def _row(task: TaskRecord, run: Run | None, status: Status | None, metric: str | None) -> Json:
-    value, note = None, status and (status.cause.message if status.cause else status.reason)
+    value, note = None, status and (status.cause.message if status.cause else status.reason or status.warning)
     if run and status and metric:
         values = last_values(run)
         if metric not in values and status.state is State.SUCCEEDED:
@@ -62,6 +63,7 @@ def _row(task: TaskRecord, run: Run | None, status: Status | None, metric: str |
         "name": task.name,
         "run": task.run,
         "state": status.state if status else "removed",
+        "rehearsal": bool(status and status.rehearsal),
         "parameters": task.parameters,
         "value": value,
         "note": note,

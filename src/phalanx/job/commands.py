@@ -13,19 +13,34 @@ from phalanx.errors import PhalanxError
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\$`]|\\["\\])*\"""")
 _SHELL_SYNTAX = re.compile(r"""[|&;<>()$`*?\[~{#\n"']|^\w+=""")
 _SHELL_WORDS = {".", ":", "cd", "eval", "exec", "exit", "export", "set", "source", "time", "ulimit", "umask"}
-_LAUNCHERS = re.compile(r"(torchrun|deepspeed|mpirun|mpiexec|accelerate launch|\S+ -m torch\.distributed\.\w+)( |$)")
+_LAUNCHERS = re.compile(
+    r"(?:^|[\s/;&|(])(torchrun|accelerate[ -]launch|-m (?:torch\.distributed|accelerate\.commands)\.\w+)(?=\s|$)"
+    r"|(?:^|[;&|(\n])\s*(?:env\s+|\w+=\S*\s+)*\S*?\b(?:deepspeed|mpirun|mpiexec)(?=\s|$)"
+)
 
 
 def to_arguments(command: str | list[str]) -> list[str]:
     """Plain words run directly. Anything else runs in a bash that lets no failure pass, even in a pipe."""
     if isinstance(command, list):
-        words = command
+        # A shell has taken the quotes off `-- X=1 python train.py`, and left the assignment to us.
+        words = ["env", *command] if re.match(r"[A-Za-z_]\w*=", command[0]) else command
     else:
         line = command.replace("\\\n", "").strip()
         if _SHELL_SYNTAX.search(_QUOTED.sub("", line)) or line.endswith("\\") or line.split()[0] in _SHELL_WORDS:
             return [*IN_SHELL, strict(command)]
         words = shlex.split(line)
     return ["python", *words] if words[0].endswith(".py") else words
+
+
+def as_script(command: list[str]) -> tuple[list[str], str]:
+    """Split a command into the words that start a shell, if any, and the shell text that it runs."""
+    is_shell = os.path.basename(command[0]) in ("bash", "sh") and re.fullmatch(r"-\w*c", "".join(command[-2:-1]))
+    return (command[:-1], command[-1]) if is_shell else ([], shlex.join(command))
+
+
+def is_shell_line(word: str) -> bool:
+    """Tell a whole line that was given as one word, in quotes, from a file whose name has spaces."""
+    return bool(re.search(r"[\s;|&]", word.strip())) and not os.path.exists(word)
 
 
 def strict(script: str) -> str:
@@ -80,7 +95,11 @@ def require_program(command: list[str], source_dir: Path, env: dict[str, str]) -
 
 
 def is_launcher(command: list[str]) -> bool:
-    return bool(_LAUNCHERS.match(" ".join([os.path.basename(command[0]), *command[1:3]])))
+    """Whether the command seems to start ranks of its own."""
+    parsed = parse_python(command)
+    return bool(
+        _LAUNCHERS.search(" ".join(command[: len(parsed.interpreter) + 2]) if parsed else as_script(command)[1])
+    )
 
 
 def default_name(command: list[str]) -> str:

@@ -29,6 +29,8 @@ class Basics(OptionGroup):
     """Where to run. Default: local."""
     code: str | None = option("SOURCE", RUN, label="Code", check=checks.code_source)
     """In place of this folder: GIT_URL[#REF], storage:/FOLDER, run:ID or none."""
+    in_place: bool = option(commands=RUN)
+    """Start the ranks in this folder itself, with no frozen copy."""
     nodes: int = option("N", default=1, alias="--nnodes", label="Workers", check=between(1, _MOST_NODES))
     """Number of nodes. Default: 1."""
     procs_per_node: int | None = option(

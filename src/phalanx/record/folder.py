@@ -11,6 +11,8 @@ from phalanx.record.files import Json, append_json, create_json, read_json, read
 from phalanx.record.job import Job
 from phalanx.record.outcome import Cause, Outcome, State
 
+RESERVED_NAMES = ("run.json", "lepton.json", "copied.json", "token", "work", "checkpoints", "launches", "attempts")
+"""All that Phalanx keeps at the top of a run folder."""
 _TAIL_BYTES = 16384
 _TAIL_LINES = 20
 
@@ -38,6 +40,10 @@ class RunFolder:
     def id(self) -> str:
         return self.path.name
 
+    def work_dir_of(self, job: Job) -> Path:
+        """Give the folder in which the job's ranks start."""
+        return Path(job.source_dir) if job.in_place and job.source_dir else self.work_dir
+
     def launch(self, number: int) -> "Launch":
         return Launch(self, number)
 
@@ -62,6 +68,7 @@ class Launch:
 
     request_file = _Child("launch.json")
     code_archive = _Child("code.tar")
+    diff_file = _Child("uncommitted.diff")
     unpacked_marker = _Child("unpacked")
     runtime_dir = _Child("runtime")
     handle_file = _Child("handle.json")
@@ -228,6 +235,11 @@ class Attempt:
         # Events only narrate. On a full disk the outcome must still be reached.
         with contextlib.suppress(OSError):
             append_json(self.events_file, {"time": time.time(), "event": event, **details})
+
+
+def is_a_jobs(name: str) -> bool:
+    """Whether this entry at the top of a run folder is one that the job reaches as `../NAME`."""
+    return name not in RESERVED_NAMES and not name.startswith(".")
 
 
 def _read_outcome(path: Path) -> Outcome | None:

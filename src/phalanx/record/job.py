@@ -59,6 +59,13 @@ class Job:
     no_preload: bool = False
     env: dict[str, str] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
+    output_links: dict[str, str] = field(default_factory=dict)
+    """Links to folders of the run's own on another disk, which the nodes make."""
+    parent_links: dict[str, str] = field(default_factory=dict)
+    """Links beside the work folder, for paths such as ../tables."""
+    linked_inputs: list[str] = field(default_factory=list)
+    """What the frozen code's own links lead to, which a container must be shown."""
+    in_place: bool = False
     datasets: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
     """For each variable, its secret's name."""
@@ -94,8 +101,8 @@ class Job:
         return cls(**known)
 
     def own_folders(self) -> list[str]:
-        """List the folders that nodes must make: the storage and that for checkpoints, where they are the host's."""
-        paths = (self.storage or "", self.env.get(CHECKPOINT_VARIABLE, ""))
+        """List the folders that nodes must make, where they are the host's: for storage, checkpoints and outputs."""
+        paths = (self.storage or "", self.env.get(CHECKPOINT_VARIABLE, ""), *self.output_links.values())
         return [path for path in paths if path.startswith("/") and path != "/" and not self.mounts_over(path)]
 
     def mounts_over(self, path: str) -> Mount | None:

@@ -1,7 +1,7 @@
 """Numbers as they read in messages, which both nodes and clients write."""
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def duration(seconds: float) -> str:
@@ -50,3 +50,9 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def first_few(names: Sequence[str], most: int | None = 5) -> str:
+    """List names, as in "a, b and 3 more". With `most` None, list them all."""
+    more = len(names) - len(names[:most])
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more else "")

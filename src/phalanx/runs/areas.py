@@ -36,7 +36,7 @@ def open_area(target: Target) -> Iterator[Area]:
 def open_run_area(run: Run, kind: str) -> Iterator[Area]:
     """Open a run's "outputs" or its "checkpoints"."""
     if kind == "outputs":
-        yield Area(HostFiles(run.backend.host), str(run.backend.folder(run.id).work_dir))
+        yield Area(HostFiles(run.backend.host), str(run.backend.folder(run.id).work_dir_of(run.launch.job())))
         return
     files, location = checkpoint_files(run)
     if files is None:
@@ -55,7 +55,7 @@ def checkpoint_files(run: Run) -> tuple[Any, str]:
     if "://" in location:
         return None, location
     backend.require("files")
-    location = os.path.join(backend.folder(run.id).work_dir, location)
+    location = os.path.join(backend.folder(run.id).work_dir_of(job), location)
     mount = job.mounts_over(location)
     return HostFiles(backend.host), mount.on_host(location) if mount else location
 

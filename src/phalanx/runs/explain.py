@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from phalanx.record.files import Json
 from phalanx.record.outcome import Cause
 from phalanx.remote.mirror import Part
-from phalanx.runs import advice, history, rehearsal_advice
+from phalanx.runs import advice, history, missing_files, rehearsal_advice
 from phalanx.runs.run import Run
 from phalanx.runs.status import Status
 
@@ -53,4 +53,5 @@ def explain_as_fetched(run: Run, status: Status) -> Explanation:
 
 
 def _next_step(cause: Cause, run: Run) -> str | None:
-    return rehearsal_advice.next_step(cause, run.launch.job(), run.id) or advice.next_step(cause, run.id)
+    specific = missing_files.next_step(cause, run) or rehearsal_advice.next_step(cause, run.launch.job(), run.id)
+    return specific or advice.next_step(cause, run.id)

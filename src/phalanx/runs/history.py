@@ -60,6 +60,22 @@ def warnings(record: RunFolder) -> list[str]:
     return list(dict.fromkeys(event["text"] for event in events if event.get("event") == "warning"))
 
 
+def source(record: RunFolder) -> Json:
+    """Give the commit of the run's code, and under `git` its branch and the files that differ."""
+    request = _last_with_code(record).request()
+    return {"commit": request.get("commit"), "git": request.get("git")}
+
+
+def uncommitted_diff(record: RunFolder) -> bytes:
+    file = _last_with_code(record).diff_file
+    return file.read_bytes() if file.exists() else b""
+
+
+def _last_with_code(record: RunFolder) -> Launch:
+    """A `resume` that keeps the code records no commit."""
+    return next((each for each in reversed(record.launches()) if each.request().get("commit")), record.launch(1))
+
+
 def measured_nodes(record: RunFolder) -> list[int]:
     return sorted({node for attempt in record.attempts() for node in attempt.indices("usage")})
 

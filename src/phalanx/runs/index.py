@@ -11,7 +11,7 @@ from phalanx.home import home, runs_dir
 from phalanx.record.files import Json, read_json
 from phalanx.remote import server
 from phalanx.runs.run import Run
-from phalanx.runs.status import derive
+from phalanx.runs.status import Status, derive
 
 
 class Listing(NamedTuple):
@@ -31,7 +31,7 @@ def ids() -> list[str]:
 def read() -> Listing:
     """List all runs, asking no cluster. An entry counts while its result is unchanged and no launch has followed."""
     folder, file = runs_dir(), home() / "index.json"
-    made_for, stored = [__version__, str(folder)], read_json(file) or {}
+    made_for, stored = [__version__, str(folder), *Status.__annotations__], read_json(file) or {}
     known = stored.get("runs", {}) if stored.get("made_for") == made_for else {}
     entries, listing = {}, Listing([], [], [])
     for name in ids():
@@ -60,8 +60,9 @@ def newest_first(statuses: list[Json]) -> list[Json]:
 
 
 def note(status: Json) -> str:
-    """Say in one line why a run is in its state."""
-    return str(status["cause"]["message"] if status["cause"] else status["reason"] or "")
+    """Say in one line why a run is in its state, and what it was warned of."""
+    why = status["cause"]["message"] if status["cause"] else status["reason"]
+    return "; ".join(filter(None, [why, status["warning"] and f"warning: {status['warning']}"]))
 
 
 def _entry(run: Run) -> Json | None:

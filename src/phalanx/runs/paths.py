@@ -47,7 +47,7 @@ class Paths:
     def links(self, links: list[str], must_exist: bool) -> dict[str, str]:
         parts = (link.partition("=") for link in links)
         found = {str(PurePosixPath(n)): self.absolute(source or n, f"--link {n}=PATH") for n, _, source in parts}
-        for name in self._absent(found) if must_exist else []:
+        for name in self.absent(found) if must_exist else []:
             where = self.host.spell(found[name])
             raise PhalanxError(f"Cannot link {name}: {where} does not exist. Create it, or give --link {name}=SOURCE.")
         return found
@@ -56,7 +56,7 @@ class Paths:
         """Resolve the datasets' paths. A dataset is read where it is, and never copied."""
         paths = {name: at for name, at in datasets.items() if "://" not in at}
         files = {name: self.absolute(at, f"--dataset {name}=PATH") if at else "" for name, at in paths.items()}
-        for name in self._absent({name: at for name, at in files.items() if must_exist or not at}):
+        for name in self.absent({name: at for name, at in files.items() if must_exist or not at}):
             where = self.host.spell(files[name] or self.source_dir)
             raise PhalanxError(
                 f"The dataset {name} is not at {where}. Give a Parquet file, a folder of them, or a URL."
@@ -69,7 +69,7 @@ class Paths:
 
     def mounts(self, mounts: list[str], storage: str, in_pods: bool) -> list[Mount]:
         found = {text: self._mount(parse_mount(text), storage, in_pods) for text in mounts}
-        for text in self._absent({text: each.source for text, each in found.items()}):
+        for text in self.absent({text: each.source for text, each in found.items()}):
             advice = "" if text.startswith(OF_HOST) else f" A path outside the storage is written {OF_HOST}PATH."
             raise PhalanxError(
                 f"Cannot mount {text}: {self.host.spell(found[text].source)} does not exist. "
@@ -80,7 +80,7 @@ class Paths:
     def require_mounted(self, mount: Mount, path: str) -> None:
         """Refuse a path that a read-only mount lacks. In a writable one, an earlier task may be what writes it."""
         source = mount.on_host(path)
-        if mount.read_only and self._absent({path: source}):
+        if mount.read_only and self.absent({path: source}):
             raise PhalanxError(f"{path} would be {self.host.spell(source)}, which does not exist. Upload it first.")
 
     def _mount(self, mount: Mount, storage: str, in_pods: bool) -> Mount:
@@ -105,7 +105,7 @@ class Paths:
             )
         return self.in_home(path)
 
-    def _absent(self, paths: Mapping[str, str]) -> list[str]:
+    def absent(self, paths: Mapping[str, str]) -> list[str]:
         """Return the names whose paths the host knows to be missing."""
         visible, absent = [path for path in paths.values() if self.host.sees(path)], []
         if visible and not (self.dry_run and self.host.is_started_to_ask):

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
-import re
 import secrets
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
+
+import yaml
 
 from phalanx import backends
 from phalanx.agent.containers import images
@@ -19,7 +21,7 @@ from phalanx.backends.base import Backend, Plan
 from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError, about
 from phalanx.home import home, runs_dir
-from phalanx.job import commands
+from phalanx.job import commands, own_launcher
 from phalanx.job.checks import parse_mount, secret_names
 from phalanx.job.options import OPTIONS
 from phalanx.job.spec import JobSpec, with_defaults
@@ -29,11 +31,13 @@ from phalanx.record.folder import Launch
 from phalanx.record.job import REHEARSE_VARIABLE, Job, Mount
 from phalanx.record.outcome import State
 from phalanx.remote import server
-from phalanx.runs import sources
+from phalanx.remote.host import LinkDown
+from phalanx.runs import sources, user_files
 from phalanx.runs.paths import Paths
 from phalanx.runs.run import Run
+from phalanx.storage import git, snapshot
 from phalanx.storage import secrets as stored_secrets
-from phalanx.storage import snapshot
+from phalanx.storage.ignored_files import Reach
 
 _WARNING_WITHOUT_AGENTS = (
     "the script goes to Slurm as it is, so these promises lapse: its success is Slurm's word, which a pipe or a last "
@@ -42,7 +46,7 @@ _WARNING_WITHOUT_AGENTS = (
 )
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"
 _REMOTE_RUN_ROOT = "~/phalanx-runs"
-_OWN_CODE = re.compile(r"^[ \t]*(?:- +)?(?:(?:-e|--editable)[ =]*)?(?:\.{1,2}(?:[/\[].*)?|file:.*)\s*$", re.MULTILINE)
+_ACCELERATE_DEFAULT = "${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/accelerate/default_config.yaml"
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,14 @@ class Prepared:
     target: Target
     plan: Plan
     code: snapshot.Snapshot | None
-    """None when a resumed run keeps the code that it has."""
+    """None when the job runs in place, or a resumed run keeps the code that it has."""
     warnings: list[str]
     secrets: Secrets = field(repr=False)
     pickled: bytes | None = field(default=None, repr=False)
     fetched: sources.Fetched | None = None
     """Holds the code, where the spec names a source."""
+    checkout: git.Checkout | None = None
+    notices: Sequence[str] = ()
 
     @property
     def backend(self) -> Backend:
@@ -92,8 +98,12 @@ def prepare(
     elif os.pathsep in str(target.place.run_root or runs_dir()):
         raise PhalanxError(f"{home()} has a colon, which PYTHONPATH cannot hold. Set PHALANX_HOME to another path.")
     launch = backends.at(target.place).folder(run_id).launch(1)
-    prepared = _prepare(spec, spec.name, target, paths, launch, None, call and call.about)
-    return replace(prepared, pickled=call and call.pickled)
+    adapted = own_launcher.Adapted(spec, [], [])
+    if spec.has_agents and commands.is_launcher(commands.to_arguments(spec.command)):
+        adapted = own_launcher.adapt(spec, lambda file: _accelerate_config(file, spec, target, paths))
+    prepared = _prepare(adapted.spec, spec.name, target, paths, launch, None, call and call.about)
+    warnings = [*adapted.warnings, *prepared.warnings]
+    return replace(prepared, pickled=call and call.pickled, warnings=warnings, notices=adapted.notices)
 
 
 def prepare_resume(run: Run, spec: JobSpec, update_code: bool, dry_run: bool = False) -> Prepared:
@@ -149,24 +159,28 @@ def _prepare(
         warnings.append(f"there is no --image, so {' and '.join(unused)} will not apply")
     _check_python(job, paths)
     if commands.is_launcher(command) and spec.launcher != "node":
-        warnings.append("the command is itself a launcher and will run once a rank; you probably want --launcher node")
-    if kept is None:
-        code = _scan_code(job, in_code, warnings, spec.code)
-        links_data = any(PurePosixPath(each).parts[0] == "data" for each in job.links)
-        data_is_left = "data/" in code.left_out and not (links_data or fetched)
-        # A data/ folder that is not frozen is linked in, where the nodes can see it.
-        if data_is_left and not target.place.is_remote:
-            code = replace(code, left_out=[each for each in code.left_out if each != "data/"])
-            job = replace(job, links={**job.links, "data": str(in_code.source_dir / "data")})
-        elif data_is_left:
-            host = paths.host.name
-            warnings.append(f"data/ stays on this machine; --link data=PATH gives the job a folder on {host}")
+        warnings.append(
+            "the command seems to be a launcher itself, and will run once a rank; --launcher node runs it once a node"
+        )
+    if spec.in_place:
+        user_files.require_in_place(job, paths, backend, has_other_code=bool(spec.code))
+    # A run in place has the folder as it is now, even when it is resumed.
+    checkout = user_files.checkout_of(in_code.source_dir, warnings) if spec.in_place or not kept else None
+    if kept:
+        job = replace(job, **{key: getattr(kept, key) for key in ("output_links", "parent_links", "linked_inputs")})
+    else:
+        script = _check_command(job, in_code, warnings, spec.code)
+        if not spec.in_place:
+            reach = Reach(backend.spare_bytes, not target.place.is_remote, folder_lasts=not fetched)
+            with about("command"):
+                job, code = user_files.freeze(job, launch.run.id, in_code, reach, script, warnings)
     if not backend.has_own_names and (hiding := job.mounts_over(str(launch.run.path))):
         raise PhalanxError(
             f"A mount at {hiding.path} would hide the run's folder, {launch.run.path}. Mount it elsewhere."
         )
     plan = backend.plan(spec.model_copy(update={"name": name}), job, launch, paths.dry_run)
-    return Prepared(asked, name, target, plan, code, [*plan.warnings, *warnings], secret_values, fetched=fetched)
+    warnings[:0] = plan.warnings
+    return Prepared(asked, name, target, plan, code, warnings, secret_values, fetched=fetched, checkout=checkout)
 
 
 def _job(spec: JobSpec, command: list[str], target: Target, paths: Paths, in_code: Paths, kept: Job | None) -> Job:
@@ -246,8 +260,8 @@ def _command(spec: JobSpec, source_dir: Path) -> list[str]:
 
 
 @about("command")
-def _scan_code(job: Job, paths: Paths, warnings: list[str], source: str | None) -> snapshot.Snapshot:
-    """Check that the command can run, and list the files to freeze."""
+def _check_command(job: Job, paths: Paths, warnings: list[str], source: str | None) -> str | None:
+    """Check that the command can run. Return its script, if that is in the code's folder."""
     source_dir, script = paths.source_dir, commands.script_of(job.command)
     is_in_container = bool(job.image or (script and job.mounts_over(script)))
     if job.has_agents and not job.setup:
@@ -261,30 +275,29 @@ def _scan_code(job: Job, paths: Paths, warnings: list[str], source: str | None) 
         if script and (mount := job.mounts_over(script)):
             paths.require_mounted(mount, script)
     if script and os.path.isabs(script):
-        if script != job.command[0] and not is_in_container:
+        if script != job.command[0] and not (is_in_container or job.in_place):
             host = paths.host.alias
             where = f"it must be at that path on {host}" if host else "later edits will reach the job"
             warnings.append(f"{script} lies outside {source_dir}, so it is not frozen: {where}")
         script = None
     elif script and job.setup and not (source_dir / script).exists():
         warnings.append(f"{script} does not exist in {source_dir}; the job fails unless its set-up creates it")
-    not_code = (source_dir / name for name in (*job.links, *job.datasets.values()))
-    needed = [os.path.normpath(script)] if script else []
-    return snapshot.scan(
-        source_dir,
-        {home(), runs_dir(), Path(job.storage or home()), *not_code},
-        [*needed, *_requirement_files(job, paths)],
-    )
+    return os.path.normpath(script) if script else None
 
 
-def _requirement_files(job: Job, paths: Paths) -> list[str]:
-    if not job.requirements:
-        return []
-    files = building.with_included(paths.source_dir / job.requirements)
-    for file, content in files.items():
-        if own := _OWN_CODE.search(building.text_of(content)):
-            raise PhalanxError(
-                f"{file.name} has `{own[0].strip()}`, but an environment is shared by all runs with the same file, "
-                "so it would hold old code. Remove that line: the work folder is importable, or --env PYTHONPATH=src."
-            )
-    return [paths.in_code(str(file)) for file in files]
+def _accelerate_config(file: str | None, spec: JobSpec, target: Target, paths: Paths) -> Json | None:
+    """Read the file that `accelerate launch` would. Return None if only a node can tell what it holds."""
+    job = {**target.defaults, **spec.model_dump(exclude_unset=True)}
+    if file is None and (job.get("image") or job.get("setup") or "HF_HOME" in job.get("env", {})):
+        return None
+    try:
+        if file is None:
+            text = paths.host.run(["/bin/bash", "-c", f'cat "{_ACCELERATE_DEFAULT}" 2>/dev/null'])[0].output
+        elif spec.code or (os.path.isabs(file) and target.place.is_remote):
+            return None
+        else:
+            text = (paths.source_dir / file).read_text(errors="replace")
+        config = yaml.safe_load(text) or {}
+    except (OSError, LinkDown, yaml.YAMLError):
+        return None
+    return config if isinstance(config, dict) else None

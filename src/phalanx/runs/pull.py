@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from phalanx.errors import PhalanxError
 from phalanx.record.files import append_json, read_json_lines
+from phalanx.record.folder import is_a_jobs
 from phalanx.remote import server
 from phalanx.remote.download import Span, download
 from phalanx.runs.run import Run
@@ -78,10 +79,18 @@ def _list(run: Run) -> dict[str, _Original]:
     if host.call(server.absent, paths=[str(there.header_file)]):
         raise PhalanxError(f"{host.spell(there.path)} has been deleted, so there is nothing to pull.")
     roots = {"": there.work_dir, **{f"{RECORD}/{name}/": there.path / name for name in ("checkpoints", "attempts")}}
-    return {
+    originals = {}
+    # What the job wrote to ../NAME lies at the top of the run folder.
+    for path, (size, mtime, mode) in host.call(server.listing, str(there.path)).items():
+        if is_a_jobs(name := os.path.basename(path)):
+            originals[f"{RECORD}/{name}"] = _Original(Path(path), size, mtime, mode)
+            if stat.S_ISDIR(mode):
+                roots[f"{RECORD}/{name}/"] = Path(path)
+    return originals | {
         prefix + name: _Original(root / name, *about)
         for prefix, root in roots.items()
         for name, about in sorted(host.call(server.tree, root=str(root)).items())
+        if prefix or Path(name).parts[0] != ".git"  # It is only a part of a repository.
     }
 
 

@@ -26,7 +26,6 @@ class Fetched:
         self._temporary = tempfile.TemporaryDirectory(prefix="phalanx-code-")
         self.folder = Path(self._temporary.name).resolve() / "code"
         self.folder.mkdir()
-        self.commit: str | None = None
 
 
 @remembered
@@ -37,7 +36,7 @@ def fetch(code: str, target: Target) -> Fetched:
     elif kind == "run":
         _copy_from_run(rest, fetched.folder)
     elif code != "none":
-        fetched.commit = _clone(*code.partition("#")[::2], fetched.folder)
+        _clone(*code.partition("#")[::2], fetched.folder)
     return fetched
 
 
@@ -65,7 +64,7 @@ def _copy_from_run(reference: str, folder: Path) -> None:
         raise PhalanxError(f"The code of run {run.id} is damaged ({error}). Choose another source.") from None
 
 
-def _clone(url: str, ref: str, folder: Path) -> str:
+def _clone(url: str, ref: str, folder: Path) -> None:
     def git(*words: str) -> str:
         try:
             # With no terminal of its own, neither git nor ssh can stop to ask for a password.
@@ -94,4 +93,3 @@ def _clone(url: str, ref: str, folder: Path) -> str:
     git("clone", "--filter=blob:none", "--no-checkout", "--", os.path.abspath(url) if os.path.exists(url) else url, ".")
     git("checkout", "--force", ref or "HEAD", "--")
     git("submodule", "update", "--init", "--recursive")
-    return git("rev-parse", "HEAD")

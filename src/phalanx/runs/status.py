@@ -33,6 +33,10 @@ class Status:
     """The reason is the scheduler's, for why the nodes are not all at work."""
     cannot: dict[str, str]
     """See `Backend.cannot`."""
+    rehearsal: bool = False
+    in_place: bool = False
+    warning: str | None = None
+    """The latest that the agents gave in the last attempt, such as that the ranks trained apart."""
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -47,6 +51,8 @@ def derive(header: Json, backend: Backend, launch: Launch, scheduler_status: Sch
         reason = f"it never started, and was to follow {' and '.join(request['after'])}"
     job = request.get("job", {})
     folder = backend.folder(launch.run.id)
+    events = (event for attempt in launch.attempts()[-1:] for event in attempt.events())
+    warnings = [event["text"] for event in events if event.get("event") == "warning"]
     return Status(
         id=launch.run.id,
         name=header["name"],
@@ -60,13 +66,16 @@ def derive(header: Json, backend: Backend, launch: Launch, scheduler_status: Sch
         procs_per_node=job.get("procs_per_node", 0),
         created=header["created"],
         ended=result.ended if result else None,
-        work_dir=str(folder.work_dir),
+        work_dir=job["source_dir"] if job.get("in_place") else str(folder.work_dir),
         run_dir=str(folder.path),
         host=backend.host.alias,
         job_id=backend.job_id(launch),
         out_of_touch=not result and scheduler_status is not None and scheduler_status.presence is SchedulerState.SILENT,
         held_up=state.live and scheduler_status is not None and scheduler_status.reason is not None,
         cannot=dict(backend.cannot),
+        rehearsal=job.get("rehearse", False),
+        in_place=job.get("in_place", False),
+        warning=warnings[-1] if warnings else None,
     )
 
 

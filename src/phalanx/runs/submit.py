@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from phalanx import __version__
+from phalanx.agent.node.secrets import Mask
 from phalanx.backends import handle
 from phalanx.backends.base import Rejected, Say, StartCondition, clients_copy
 from phalanx.errors import PhalanxError
 from phalanx.home import runs_dir
 from phalanx.record import FORMAT
-from phalanx.record.files import write_json
+from phalanx.record.files import Json, write_json
 from phalanx.record.folder import Launch, RunFolder
 from phalanx.remote import server
 from phalanx.remote.host import LinkDown
@@ -24,6 +25,7 @@ from phalanx.runs.run import Run
 from phalanx.storage import runtime
 
 _RESERVE_BYTES = 256 * 1024
+_MOST_PATHS_RECORDED = 200
 
 
 def submit(prepared: Prepared, say: Say = lambda text: None) -> Run:
@@ -92,15 +94,22 @@ def _write_launch(launch: Launch, prepared: Prepared, after: Sequence[str]) -> N
     if prepared.pickled:
         launch.call_file.touch(mode=0o600)
         launch.call_file.write_bytes(prepared.pickled)
-    request = {
+    checkout, code = prepared.checkout, prepared.code
+    request: Json = {
         "submitted": time.time(),
         "phalanx": __version__,
         "python": prepared.plan.python,
         "spec": prepared.spec.model_dump(exclude_unset=True),
         "job": asdict(prepared.plan.job),
         "after": list(after),
-        "commit": prepared.fetched and prepared.fetched.commit,
+        "commit": checkout and checkout.commit,
+        "git": checkout and checkout.to_json(),
     }
+    if code:
+        outward = [(name, target) for name, target in code.symlinks.items() if os.path.isabs(target)]
+        request |= {"left_out": code.left_out[:_MOST_PATHS_RECORDED], "linked": dict(outward[:_MOST_PATHS_RECORDED])}
+    if checkout and checkout.diff:
+        launch.diff_file.write_bytes(Mask(prepared.secrets.env.values()).hide(checkout.diff))
     write_json(launch.request_file, request)
 
 

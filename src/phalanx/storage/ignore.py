@@ -48,6 +48,10 @@ class Rules:
             return ours
         return path not in self.tracked and (self.only_tracked or bool(_match(self.git, path, is_folder)))
 
+    def excludes(self, path: str, is_folder: bool) -> bool:
+        """Whether a .phalanxignore names it, so that it stays behind whatever it is for."""
+        return bool(_match(self.ours, path, is_folder))
+
     def _named_by_git(self, folder: Path) -> bool:
         return self.only_tracked or bool(_match(self.git, str(folder), True))
 

@@ -1,7 +1,9 @@
-"""Freezing the working tree: edits and new files too, less what is ignored."""
+"""Freezing the working tree, with its edits and new files. `ignored_files` decides on what Git ignores."""
 
 import contextlib
 import hashlib
+import io
+import itertools
 import os
 import stat
 import tarfile
@@ -14,7 +16,6 @@ from typing import BinaryIO
 
 from phalanx.errors import PhalanxError
 from phalanx.home import home
-from phalanx.memory import remembered
 from phalanx.record.words import size
 from phalanx.storage.ignore import Rules
 
@@ -35,10 +36,42 @@ class Snapshot:
     """Each file's size."""
     symlinks: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    ignored: dict[str, Rules] = field(default_factory=dict)
+    """Of those left out, the paths that only Git's rules name, each with the rules of its folder."""
+    ignored_inputs: list[str] = field(default_factory=list)
+    """The files that are frozen although Git ignores them."""
+    followed_links: set[str] = field(default_factory=set)
+    """The files that are links in the user's folder."""
+    generated: dict[str, bytes] = field(default_factory=dict)
+    """Files that the copy has and the user's folder lacks."""
+    skip: set[str] = field(default_factory=set)
 
     @property
     def size(self) -> int:
         return sum(self.files.values())
+
+    def children(self, folder: str) -> list[str]:
+        names = (*self.folders, *self.files, *self.symlinks)
+        return sorted(name for name in names if name.rpartition("/")[0] == folder)
+
+    def drop_folder(self, folder: str) -> None:
+        def is_kept(name: str) -> bool:
+            return not f"{name}/".startswith(f"{folder}/")
+
+        self.folders, self.left_out = list(filter(is_kept, self.folders)), list(filter(is_kept, self.left_out))
+        self.files = {name: size for name, size in self.files.items() if is_kept(name)}
+        self.symlinks = {name: target for name, target in self.symlinks.items() if is_kept(name)}
+        self.ignored = {name: rules for name, rules in self.ignored.items() if is_kept(name)}
+
+    def finish(self) -> None:
+        """Refuse code that is too large, once all that can be linked is."""
+        if self.size > MOST_BYTES:
+            listed = ", ".join(f"{name} ({size(count)})" for name, count in _largest(self.files))
+            raise PhalanxError(
+                f"The code in {self.root} is {size(self.size)}, over the limit of {size(MOST_BYTES)}. "
+                f"The largest paths are {listed}. {_ADVICE}"
+            )
+        self.left_out.sort(key=lambda name: (name.count("/", 0, -1), name))
 
     def write(self, archive_path: Path) -> None:
         """Write the archive. Packing many files takes longer than reading them, so the last archive is cached."""
@@ -61,6 +94,8 @@ class Snapshot:
     def _digest(self) -> str:
         """Hash the content too: sizes and times miss a write through mmap, and lag on a network file system."""
         digest = hashlib.sha256(repr((self.folders, self.symlinks, self.files)).encode())
+        for name, content in self.generated.items():
+            digest.update(b"%s %d " % (os.fsencode(name), len(content)) + content)
         for name in self.files:
             with self._open(name) as file:
                 found = os.fstat(file.fileno())
@@ -81,6 +116,10 @@ class Snapshot:
                 archive.addfile(_entry(name, tarfile.DIRTYPE, 0o755))
             for name, target in self.symlinks.items():
                 archive.addfile(_entry(name, tarfile.SYMTYPE, 0o777, target))
+            for name, content in self.generated.items():
+                entry = _entry(name, tarfile.REGTYPE, 0o644)
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
             for name in self.files:
                 with self._open(name) as file:
                     found = os.fstat(file.fileno())
@@ -90,55 +129,66 @@ class Snapshot:
                     archive.addfile(entry, file)
 
 
-@remembered
 def scan(root: Path, skip: Collection[Path] = (), needed: Collection[str] = ()) -> Snapshot:
     """List what would travel, copying nothing. The files `needed` travel even if they are ignored."""
-    snapshot = Snapshot(root)
-    skipped = set(map(str, skip))
-    pending = [(root, Rules.above(root))]
-    while pending:
-        folder, outer = pending.pop()
-        try:
-            rules = outer.inside(folder)
-            pending += [(inner, rules) for inner in _add_folder(snapshot, folder, rules, skipped)]
-        except OSError as error:
-            raise PhalanxError(f"Could not read {error.filename}: {error.strerror}. {_ADVICE}") from None
-        if len(snapshot.files) + len(snapshot.folders) > MOST_FILES:
-            counts = _largest(dict.fromkeys([*snapshot.files, *snapshot.folders], 1))
-            listed = ", ".join(f"{name} ({count:,} so far)" for name, count in counts)
-            raise PhalanxError(f"{root} has over {MOST_FILES:,} files, the limit. Most are in {listed}. {_ADVICE}")
+    snapshot = Snapshot(root, skip=set(map(str, skip)))
+    try:
+        _walk(snapshot, root, Rules.above(root), MOST_FILES, heeds_git=True)
+    except OSError as error:
+        raise PhalanxError(f"Could not read {error.filename}: {error.strerror}. {_ADVICE}") from None
+    if len(snapshot.files) + len(snapshot.folders) > MOST_FILES:
+        counts = _largest(dict.fromkeys([*snapshot.files, *snapshot.folders], 1))
+        listed = ", ".join(f"{name} ({count:,} so far)" for name, count in counts)
+        raise PhalanxError(f"{root} has over {MOST_FILES:,} files, the limit. Most are in {listed}. {_ADVICE}")
     for name in needed:
         _add_needed(snapshot, name, skip)
-    if snapshot.size > MOST_BYTES:
-        listed = ", ".join(f"{name} ({size(count)})" for name, count in _largest(snapshot.files))
-        raise PhalanxError(
-            f"The code in {root} is {size(snapshot.size)}, over the limit of {size(MOST_BYTES)}. "
-            f"The largest paths are {listed}. {_ADVICE}"
-        )
-    snapshot.left_out.sort(key=lambda name: (name.count("/", 0, -1), name))
     return snapshot
 
 
-def _add_folder(snapshot: Snapshot, folder: Path, rules: Rules, skip: Collection[str]) -> list[Path]:
-    inner = []
-    prefix = "" if folder == snapshot.root else f"{folder.relative_to(snapshot.root)}/"
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        path, name = entry.path, prefix + entry.name
-        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-        if entry.name in _NEVER_CODE or path in skip:
-            continue
-        if rules.ignores(path, is_folder) or (is_folder and _is_environment_or_pull(Path(path))):
-            snapshot.left_out.append(f"{name}/" if is_folder else name)
-        elif entry.is_symlink() and (target := _link_target(Path(path), snapshot.root)):
-            snapshot.symlinks[name] = target
-        elif is_folder:
-            snapshot.folders.append(name)
-            inner.append(Path(path))
-        elif entry.is_file():
-            snapshot.files[name] = entry.stat().st_size
-        else:
-            snapshot.left_out.append(name)
-    return inner
+def scan_folder(code: Snapshot, name: str, most: int) -> Snapshot:
+    """List what an ignored folder holds, and stop soon after `most` entries. What cannot be read counts as empty."""
+    found, folder = Snapshot(code.root, skip=code.skip), code.root / name
+    outermost = next(each for each in (name, *map(str, Path(name).parents)) if each in code.ignored)
+    with contextlib.suppress(OSError):
+        _walk(found, folder, code.ignored[outermost], most, heeds_git=False)
+    return found
+
+
+def _walk(snapshot: Snapshot, top: Path, rules: Rules, most: int, heeds_git: bool) -> None:
+    pending = [(top, rules)]
+    while pending and len(snapshot.files) + len(snapshot.folders) <= most:
+        folder, outer = pending.pop()
+        rules = outer.inside(folder)
+        entries = sorted(itertools.islice(os.scandir(folder), None if heeds_git else most + 1), key=lambda e: e.name)
+        prefix = "" if folder == snapshot.root else f"{folder.relative_to(snapshot.root)}/"
+        for entry in entries:
+            if _add_entry(snapshot, prefix + entry.name, entry, rules, heeds_git):
+                pending.append((Path(entry.path), rules))
+
+
+def _add_entry(snapshot: Snapshot, name: str, entry: "os.DirEntry[str]", rules: Rules, heeds_git: bool) -> bool:
+    """Return whether it is a folder to go into."""
+    path = entry.path
+    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+    if entry.name in _NEVER_CODE or path in snapshot.skip:
+        return False
+    is_environment = is_folder and _is_environment_or_pull(Path(path))
+    if is_environment or (rules.ignores if heeds_git else rules.excludes)(path, is_folder):
+        snapshot.left_out.append(f"{name}/" if is_folder else name)
+        if not (is_environment or rules.excludes(path, is_folder)):
+            snapshot.ignored[name] = rules
+    elif entry.is_symlink() and (target := _link_target(Path(path), snapshot.root)):
+        snapshot.symlinks[name] = target
+    elif is_folder:
+        snapshot.folders.append(name)
+        return True
+    elif entry.is_file():
+        snapshot.files[name] = entry.stat().st_size
+        if entry.is_symlink():
+            snapshot.followed_links.add(name)
+    else:
+        snapshot.left_out.append(name)
+    return False
 
 
 def _add_needed(snapshot: Snapshot, name: str, skip: Collection[Path]) -> None:

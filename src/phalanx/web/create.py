@@ -11,7 +11,7 @@ from phalanx.agent.node.command import IN_SHELL
 from phalanx.console.plan import plan_fields
 from phalanx.console.report import shape
 from phalanx.errors import PhalanxError, about
-from phalanx.job import commands, jobfile
+from phalanx.job import commands, jobfile, own_launcher
 from phalanx.job.declaration import Option
 from phalanx.job.merge import listed
 from phalanx.job.options import OPTIONS
@@ -129,9 +129,8 @@ def _is_a_script(command: str | list[str]) -> bool:
     words = commands.to_arguments(command)
     in_shell = tuple(words[:-1]) == tuple(IN_SHELL)
     lines = [line for line in words[-1].replace("\\\n", "").splitlines() if line.strip()[:1] not in ("", "#")]
-    if in_shell and lines:
-        return len(lines) > 1 or commands.is_launcher(lines[0].split())
-    return commands.is_launcher(words)
+    # A lone torchrun or accelerate line needs no launcher named.
+    return (in_shell and len(lines) > 1) or (commands.is_launcher(words) and not own_launcher.has_launch_line(words))
 
 
 def _refusal(error: PhalanxError, given: Json) -> Reply:

@@ -69,7 +69,7 @@ def describe_run(run: NamedRun) -> Reply:
         "spec": request["spec"],
         "job": asdict(job),
         "has_agents": job.has_agents,
-        "commit": request.get("commit"),
+        **history.source(run.folder),
         "command": f"the function {job.call['name']}" if job.call else shlex.join(job.command),
         "layout": _layout(job, status, latest),
     }

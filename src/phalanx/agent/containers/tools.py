@@ -201,7 +201,10 @@ def mounts(job: Job, launch: Launch) -> list[Mount]:
     read_only = [str(launch.secrets_file)] if job.secrets else []
     # Of a pattern, the folder before the first star is shown.
     read_only += [str(Path(at[: at.index("*") + 1]).parent) if "*" in at else at for at in job.datasets.values()]
-    written = [str(launch.run.path), *job.links.values(), *job.own_folders()]
+    written = [str(launch.run.path), *job.links.values(), *job.parent_links.values(), *job.own_folders()]
+    written += [path for path in job.linked_inputs if path != job.source_dir and os.path.exists(path)]
+    if job.source_dir and (job.in_place or job.source_dir in job.linked_inputs):
+        (written if job.in_place else read_only).append(job.source_dir)
     ours = {path: Mount(path, path, path not in written) for path in (*read_only, *written) if os.path.isabs(path)}
     return [*job.mounts, *(each for path, each in ours.items() if not job.mounts_over(path))]
 

@@ -34,7 +34,9 @@ def folders_named(job: Job, env: Mapping[str, str]) -> list[str]:
         Template(re.sub(r"['\"]", "", text)).safe_substitute(env) for text in (*job.command[1:], *job.env.values())
     )
     named = [word for text in texts for word in re.findall(r"(?<![^\s=])/[^\s;]+", text)]
-    return [*job.links.values(), *(each.path for each in job.mounts if not each.read_only), *named]
+    linked = [*job.links.values(), *job.output_links.values(), *job.parent_links.values()]
+    own_folder = [job.source_dir] if job.in_place and job.source_dir else []
+    return [*own_folder, *linked, *(each.path for each in job.mounts if not each.read_only), *named]
 
 
 def _written(folders: Iterable[Path], began: float, in_doubt: bool) -> bool:

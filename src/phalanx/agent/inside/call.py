@@ -15,7 +15,10 @@ def main() -> None:
     attempt, launch = run.attempt(int(os.environ["PHALANX_ATTEMPT"])), run.launches()[-1]
     job, rank = launch.job(), int(os.environ.get("RANK", os.environ["NODE_RANK"]))
     assert job.call
-    sys.path[:0] = [str(launch.runtime_dir / "vendor"), *(str(run.work_dir / each) for each in job.call["path"])]
+    sys.path[:0] = [
+        str(launch.runtime_dir / "vendor"),
+        *(str(run.work_dir_of(job) / each) for each in job.call["path"]),
+    ]
     import cloudpickle
 
     mask = Mask(os.environ.get(name, "") for name in job.secrets)

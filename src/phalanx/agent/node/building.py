@@ -46,7 +46,7 @@ def main(launch: Launch) -> int:
     assert job.requirements
     workdir.unpack(launch, job)
     os.environ.update(secrets.load(launch).env)  # A private package index may need them.
-    file = launch.run.work_dir / job.requirements
+    file = launch.run.work_dir_of(job) / job.requirements
     try:
         print(_build_once(file, launch.run.path.parent / ".environments"))
     except (OSError, subprocess.CalledProcessError) as error:

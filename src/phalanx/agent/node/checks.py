@@ -54,6 +54,8 @@ async def storage_is_shared(context: Context, markers: list[Path]) -> None:
 
 
 async def node_is_fit(context: Context, env: Env) -> None:
+    if context.job.in_place and not await asyncio.to_thread(os.path.isdir, context.work_dir):
+        raise context.fault(Kind.CHECK_FAILED, f"{context.work_dir} is not on this node, and --in-place needs it")
     for name, source in context.job.links.items():
         if not await asyncio.to_thread(os.path.exists, source):
             raise context.fault(Kind.CHECK_FAILED, f"{source}, the source of the link {name}, does not exist")

@@ -73,6 +73,10 @@ def for_node(launch: Launch, job: Job, topology: Topology, placement: Placement)
         env.setdefault("PHALANX_STORAGE", job.storage)
     if job.cpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
+    is_on_cpus = job.cpu or not (job.gpus_per_node or resources.may_have_accelerator(placement.loopback))
+    if is_on_cpus and topology.world_size > 1 and not job.rehearse:
+        # Otherwise Accelerate and Trainer form no group on CPUs, and each rank trains alone.
+        env.setdefault("ACCELERATE_USE_CPU", "true")
     env.pop(REHEARSE_VARIABLE, None)
     if job.rehearse:
         env[REHEARSE_VARIABLE] = "1"
@@ -83,15 +87,17 @@ def for_node(launch: Launch, job: Job, topology: Topology, placement: Placement)
         env.setdefault("OMP_NUM_THREADS", str(share))
     env.setdefault("PYTHONUNBUFFERED", "1")
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    return _with_identity(env, launch, topology, placement.node)
+    return _with_identity(env, launch, job, topology, placement.node)
 
 
 def for_command(env: Env, launch: Launch, job: Job, topology: Topology, node: int, interface: str | None) -> Env:
     """Build, on what the set-up left, the environment that all workers of a node share in every attempt."""
-    env = _with_identity(env, launch, topology, node)
+    env = _with_identity(env, launch, job, topology, node)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(launch.runtime_dir), env.get("PYTHONPATH")]))
-    if job.source_dir:
+    if job.source_dir and not job.in_place:
         env["PHALANX_SOURCE_DIR"] = job.source_dir
+    if job.source_dir in job.linked_inputs:
+        env["PHALANX_LINKS_TO_SOURCE"] = "1"
     if job.datasets:
         env["PHALANX_DATASETS"] = json.dumps(job.datasets)
     if interface and not env.get("GLOO_SOCKET_IFNAME"):
@@ -129,7 +135,7 @@ def for_rank(shared: Env, topology: Topology, attempt: Attempt, rank: int, order
     }
 
 
-def _with_identity(env: Env, launch: Launch, topology: Topology, node: int) -> Env:
+def _with_identity(env: Env, launch: Launch, job: Job, topology: Topology, node: int) -> Env:
     """Replace the reserved variables by those that say which run and which node this is."""
     return {name: value for name, value in env.items() if name not in RESERVED} | {
         "NNODES": str(topology.node_count),
@@ -137,5 +143,5 @@ def _with_identity(env: Env, launch: Launch, topology: Topology, node: int) -> E
         "NPROC_PER_NODE": str(topology.procs_per_node),
         "PHALANX_RUN_ID": launch.run.id,
         "PHALANX_RUN_DIR": str(launch.run.path),
-        "PWD": str(launch.run.work_dir),
+        "PWD": str(launch.run.work_dir_of(job)),
     }

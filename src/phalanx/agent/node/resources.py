@@ -107,3 +107,10 @@ def _read(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text().strip()
     return ""
+
+
+def may_have_accelerator(is_a_laptop: bool) -> bool:
+    """Look for the device of any maker's. Every laptop has /dev/dri, for its screen, and /dev/vfio."""
+    kinds: tuple[str, ...] = ("nvidia", "kfd", "dxg", "accel", "neuron", "davinci", "cambricon")
+    kinds += () if is_a_laptop else ("dri", "vfio")
+    return any(name.startswith(kinds) for name in os.listdir("/dev"))

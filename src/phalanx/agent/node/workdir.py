@@ -22,10 +22,18 @@ def unpack(launch: Launch, job: Job) -> None:
             if not each.unpacked_marker.exists():
                 _update(each.code_archive, previous, work_dir)
             previous = each.code_archive
-    for name, source in job.links.items():
+    for folder in job.output_links.values():
+        os.makedirs(folder, exist_ok=True)
+    for name, source in job.parent_links.items():
+        # The job may have made its own before the user did.
+        with contextlib.suppress(FileExistsError):
+            (launch.run.path / name).symlink_to(source)
+    for name, source in (job.output_links | job.links).items():
         link = work_dir / name
         if link.is_symlink():
             link.unlink()
+        elif link.is_dir() and not os.listdir(link):
+            link.rmdir()
         elif link.exists():
             link.rename(f"{link}.before-link-{launch.number}")
         link.parent.mkdir(parents=True, exist_ok=True)

@@ -62,6 +62,7 @@ class _NoHost(Host):
 
 class LeptonBackend(ServiceBackend):
     sees_our_files = False
+    spare_bytes = 24 * 1024  # The code may have to fit in the job's variables.
     runs_in_pods = True
     has_own_names = True
     poll_interval = 0.5

@@ -90,6 +90,8 @@ const TONES = { succeeded: "good", reachable: "good", failed: "bad", lost: "bad"
 export const tone = (state) => TONES[state] ?? "calm";
 export const Badge = ({ state }) => html`<span class="badge ${tone(state)}">${state}</span>`;
 
+export const RunState = ({ run }) => html`<${Badge} state=${run.state} />${run.rehearsal && html` <${Badge} state="rehearsal" />`}`;
+
 /** Messages mark commands with backquotes. */
 export const Prose = ({ text }) => text.split("`").map((part, place) => (place % 2 ? html`<code>${part}</code>` : part));
 export const Note = ({ text, kind = "bad" }) => text && html`<p class="note ${kind}" role=${kind === "bad" ? "alert" : "status"}><${Prose} text=${text} /></p>`;

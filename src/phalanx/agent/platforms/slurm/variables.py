@@ -31,7 +31,7 @@ def for_node(
         "SLURM_JOB_NUM_NODES": str(nodes),
         "SLURM_NODEID": str(node_rank),
         "SLURM_PROCID": str(node_rank),
-        "SLURM_SUBMIT_DIR": str(run.work_dir),
+        "SLURM_SUBMIT_DIR": str(run.work_dir_of(job)),
     }
     if job.starts_ranks:
         return result | _tasks(nodes, job.procs_per_node, node_rank, cores)

@@ -1,7 +1,7 @@
 import { url } from "../api.js";
 import { COLOURS, Chart, lossFirst } from "../chart.js";
 import { number, setting, took } from "../format.js";
-import { Badge, Pending, html, useAnswer, useState, useTitle } from "../parts.js";
+import { Pending, RunState, html, useAnswer, useState, useTitle } from "../parts.js";
 
 function settingsOf({ spec, command, target, job }) {
   const variables = Object.entries(job.env).map(([name, value]) => [`$${name}`, value]);
@@ -32,7 +32,7 @@ function Comparison({ ids }) {
     <div class="card flush"><table class="compared">
       <thead><tr><td></td>${runs.map((run, place) => html`<th><i class="swatch" style=${{ background: COLOURS[place] }}></i><a href="#/job/${run.id}">${run.name}</a></th>`)}</tr></thead>
       <tbody>
-        <tr><th>state</th>${runs.map((run) => html`<td><${Badge} state=${run.state} /></td>`)}</tr>
+        <tr><th>state</th>${runs.map((run) => html`<td><${RunState} run=${run} /></td>`)}</tr>
         <tr><th>time</th>${runs.map((run) => html`<td>${took(run)}</td>`)}</tr>
         ${names.map((name) => html`<tr><th>last ${name}</th>${reports.map((each) => html`<td>${number(each?.metrics[name]?.last)}</td>`)}</tr>`)}
         ${keys.toSorted((a, b) => differs(b) - differs(a)).map((key) => html`<tr class=${differs(key) ? "differs" : ""}><th>${key}</th>${settings.map((each) => html`<td><code>${each[key] ?? "–"}</code></td>`)}</tr>`)}

@@ -2,7 +2,7 @@ import { call, download, url } from "../api.js";
 import { Crumbs, Entries } from "../browser.js";
 import { Chart, lossFirst } from "../chart.js";
 import { ago, counted, isLive, moment, took } from "../format.js";
-import { Badge, Button, Empty, Note, Pending, Select, confirm, go, html, link, useAnswer, useState, useTitle } from "../parts.js";
+import { Button, Empty, Note, Pending, RunState, Select, confirm, go, html, link, useAnswer, useState, useTitle } from "../parts.js";
 import { Logs } from "./logs.js";
 import { Overview, Why } from "./overview.js";
 import { Terminal } from "./terminal.js";
@@ -30,7 +30,7 @@ export function Job({ parts: [id, tab = "overview"], query }) {
   const Tab = Object.hasOwn(TABS, tab) ? TABS[tab] : Overview;
   return html`
     <header>
-      <h1>${run.name} <${Badge} state=${run.state} /></h1>
+      <h1>${run.name} <${RunState} run=${run} /></h1>
       ${!run.job.call && run.has_agents && html`<a class="button" href=${link("/create", { clone: id })}>Clone</a>`}
       ${!run.ended && (isStopping
         ? html`<${Button} act=${() => order("POST", "/cancel?force=1", kill)}>Kill<//>`

@@ -1,6 +1,6 @@
 import { url } from "../api.js";
 import { ago, counted, moment, took } from "../format.js";
-import { Badge, Empty, Icon, Note, Pending, Search, Select, go, html, link, useAnswer, useState, useTitle } from "../parts.js";
+import { Empty, Icon, Note, Pending, RunState, Search, Select, go, html, link, useAnswer, useState, useTitle } from "../parts.js";
 
 const PAGE = 50;
 const MOST_COMPARED = 8;
@@ -10,6 +10,8 @@ function countOf(counts, filter) {
   const states = filter === "active" ? ["queued", "starting", "running"] : filter ? [filter] : Object.keys(counts);
   return states.reduce((sum, state) => sum + (counts[state] ?? 0), 0);
 }
+
+const note = (run) => [run.cause?.message ?? run.reason, run.warning && `Warning: ${run.warning}`].filter(Boolean).join("; ");
 
 export function Jobs({ query }) {
   useTitle("Jobs");
@@ -46,12 +48,12 @@ export function Jobs({ query }) {
       <tbody>${data.runs.flatMap((run, place) => [heading(run, data.runs[place - 1]), html`<tr key=${run.id}>
         <td><input type="checkbox" aria-label="Compare ${run.name}" checked=${chosen.includes(run.id)} disabled=${chosen.length >= MOST_COMPARED && !chosen.includes(run.id)} onChange=${() => choose(run.id)} /></td>
         <td class="name"><a href="#/job/${run.id}" title=${run.name}>${run.name}</a> <span class="id">${run.id}</span></td>
-        <td><${Badge} state=${run.state} /></td>
+        <td><${RunState} run=${run} /></td>
         <td>${run.target}</td>
         <td class="dim" title="Nodes × ranks on each">${run.nodes} × ${run.procs_per_node}</td>
         <td class="dim" title=${moment(run.created)}>${ago(run.created)}</td>
         <td class="right dim">${took(run)}</td>
-        <td class="wide dim" title=${run.cause?.message ?? run.reason}>${run.cause?.message ?? run.reason ?? (run.attempts > 1 && counted(run.attempts, "attempt"))}</td>
+        <td class="wide dim" title=${note(run)}>${note(run) || (run.attempts > 1 && counted(run.attempts, "attempt"))}</td>
       </tr>`])}</tbody>
     </table>` : html`<${Empty} icon="jobs" title="No job matches"><p><a href="#/jobs">Show all jobs</a></p><//>`}</div>
     ${data.matching > PAGE && html`<div class="bar end">

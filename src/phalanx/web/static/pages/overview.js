@@ -69,6 +69,8 @@ export function Overview({ run }) {
     ["command", typeof command === "string" ? command : run.command],
     ...Object.entries({ launcher: run.job.launcher, ...asked }).map(([key, value]) => [key.replaceAll("_", " "), setting(value)]),
     ["commit", run.commit],
+    ["branch", run.git?.branch],
+    ["uncommitted edits", run.git?.changed.join(", ")],
     ["scheduler's id", run.job_id],
     ["outputs", `${run.host ? `${run.host}:` : ""}${run.work_dir}`],
   ];

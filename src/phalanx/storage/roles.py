@@ -1,0 +1,78 @@
+"""What a path that Git ignores is probably for, judged by its name. Git ignores inputs and outputs alike."""
+
+import re
+from enum import Enum, auto
+from pathlib import PurePosixPath
+
+
+class Role(Enum):
+    CLUTTER = auto()
+    """Editors' and tools' files, and logs. No job misses them."""
+    OUTPUT = auto()
+    """What an earlier run left, and a new one must not resume from."""
+    PRIVATE = auto()
+    """It may hold keys, so it is never copied."""
+    INPUT = auto()
+
+
+def _names(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
+
+
+def _with_word(words: str) -> re.Pattern[str]:
+    """Match a name that has one of these words, as `out` is in `out-small` and `my_out2`, and not in `layout`."""
+    return _names(rf"(.*[^a-z])?({words})([^a-z].*)?")
+
+
+_TOOLS = _names(
+    r"\.(idea|vscode|history|ds_store|coverage(\..*)?|tox|nox|hypothesis|direnv|eggs|python-version|venv)"
+    r"|htmlcov|node_modules|dist|thumbs\.db|.*(\.(py[co]|sw[op]|code-workspace)|~)"
+)
+_LOG_FILES = _names(r".*\.(log|out|err)(\.\d+)?|events\.out\.tfevents\..*")
+_LOG_FOLDERS = _with_word(r"logs?|logdir|wandb|mlruns|tensorboard|tb|aim|neptune")
+_PRIVATE = _names(
+    r"\.env(rc|\..*)?|.*\.(env|pem|key|p12)|id_(rsa|ed25519|ecdsa)|\.(netrc|pypirc|npmrc|aws|ssh|kube)|kaggle\.json"
+    r"|(.*[^a-z])?(secrets?|credentials?|passwords?|api.?keys?|service.?account)([^a-z].*)?|(.*[^a-z])?token(\.txt)?"
+)
+_DATA = _with_word(r"data|datasets?|corpus|corpora|pretrained|assets|inputs?|features|embeddings|tokenizers?|cache")
+_CHECKPOINTS = _with_word(r"ckpts?|checkpoints?|snapshots?|last|latest|best|resume|state|progress|epochs?|steps?")
+_OUTPUT_FOLDERS = _with_word(r"out|outputs?|outdir|runs?|multirun|results?|exps?|experiments?|saved?|saves|work.?dirs?")
+_OUTPUT_FILES = _with_word(r"outputs?|results?|metrics|history|done")
+_WEIGHTS = _names(r".*\.(pth?|ckpt|safetensors|distcp|keras)(\.tar)?|.*(model|optimizer|weights).*\.(bin|pkl|h5|npz)")
+_SOURCE = _names(r".*\.(py|pyi|sh|so|ya?ml|toml)")
+_OUTPUT_OPTION = _with_word(r"o|out|outputs?|outdir|save|dest|log|logdir|export")
+
+
+def role_of(name: str, is_folder: bool) -> Role:
+    """`name` is relative to the job's folder."""
+    path = PurePosixPath(name)
+    if _TOOLS.fullmatch(path.name):
+        return Role.CLUTTER
+    if _PRIVATE.fullmatch(path.name):
+        return Role.PRIVATE
+    if any(map(_DATA.fullmatch, path.parts[:-1])) or (not is_folder and _SOURCE.fullmatch(path.name)):
+        return Role.INPUT
+    if (_LOG_FOLDERS if is_folder else _LOG_FILES).fullmatch(path.name):
+        return Role.CLUTTER
+    if (_OUTPUT_FOLDERS if is_folder else _OUTPUT_FILES).fullmatch(path.name) or _CHECKPOINTS.fullmatch(path.name):
+        return Role.OUTPUT
+    is_trained = not is_folder and is_weights(name) and not _DATA.fullmatch(path.name)
+    return Role.OUTPUT if is_trained else Role.INPUT
+
+
+def is_weights(name: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(PurePosixPath(name).name))
+
+
+def holds_outputs(name: str, is_folder: bool) -> bool:
+    """Whether jobs write there: it is an output, or a folder for logs."""
+    is_for_logs = is_folder and _LOG_FOLDERS.fullmatch(PurePosixPath(name).name)
+    return role_of(name, is_folder) is Role.OUTPUT or bool(is_for_logs and role_of(name, True) is Role.CLUTTER)
+
+
+def is_given_as_input(name: str, option: str) -> bool:
+    """Whether weights that a command names, as in `--init models/base.pt`, are to start from and not to resume."""
+    parts = PurePosixPath(name).parts
+    kinds = (_CHECKPOINTS, _OUTPUT_FOLDERS, _LOG_FOLDERS)
+    is_a_runs = any(kind.fullmatch(part) for part in parts for kind in kinds)
+    return not (is_a_runs or _OUTPUT_OPTION.fullmatch(option) or _CHECKPOINTS.fullmatch(option))
