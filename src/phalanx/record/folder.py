@@ -11,7 +11,7 @@ from phalanx.record.files import Json, append_json, create_json, read_json, read
 from phalanx.record.job import Job
 from phalanx.record.outcome import Cause, Outcome, State
 
-RESERVED_NAMES = ("run.json", "lepton.json", "copied.json", "token", "work", "checkpoints", "launches", "attempts")
+RESERVED_NAMES = ("run.json", "copied.json", "token", "work", "checkpoints", "launches", "attempts")
 """All that Phalanx keeps at the top of a run folder."""
 _TAIL_BYTES = 16384
 _TAIL_LINES = 20

@@ -44,7 +44,6 @@ class Job:
     procs_per_node: int = 1
     gpus_per_node: int = 0
     cpu: bool = False
-    rehearse: bool = False
     setup: str | None = None
     modules: list[str] = field(default_factory=list)
     environment: str | None = None
@@ -59,13 +58,6 @@ class Job:
     no_preload: bool = False
     env: dict[str, str] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
-    output_links: dict[str, str] = field(default_factory=dict)
-    """Links to folders of the run's own on another disk, which the nodes make."""
-    parent_links: dict[str, str] = field(default_factory=dict)
-    """Links beside the work folder, for paths such as ../tables."""
-    linked_inputs: list[str] = field(default_factory=list)
-    """What the frozen code's own links lead to, which a container must be shown."""
-    in_place: bool = False
     datasets: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
     """For each variable, its secret's name."""
@@ -93,6 +85,14 @@ class Job:
     heartbeat_timeout: float = 60
     options: Json = field(default_factory=dict)
     """The values of the options that are declared `for_nodes`, by key."""
+    rehearse: bool = False
+    output_links: dict[str, str] = field(default_factory=dict)
+    """Links to folders of the run's own on another disk, which the nodes make."""
+    parent_links: dict[str, str] = field(default_factory=dict)
+    """Links beside the work folder, for paths such as ../tables."""
+    linked_inputs: list[str] = field(default_factory=list)
+    """What the frozen code's own links lead to, which a container must be shown."""
+    in_place: bool = False
 
     @classmethod
     def from_json(cls, stored: Json) -> "Job":

@@ -53,5 +53,7 @@ def explain_as_fetched(run: Run, status: Status) -> Explanation:
 
 
 def _next_step(cause: Cause, run: Run) -> str | None:
+    if "job" not in run.launch.request():  # The file is damaged.
+        return advice.next_step(cause, run.id)
     specific = missing_files.next_step(cause, run) or rehearsal_advice.next_step(cause, run.launch.job(), run.id)
     return specific or advice.next_step(cause, run.id)
