@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from clusters.lab import CLUSTER_HOME, LAB_DIR
-from harness import until
+from harness import PHALANX, until
 
 
 def logins():
@@ -25,12 +25,27 @@ def test_only_changed_files_are_sent(client):
 
 def test_paths_are_the_clusters(client):
     (client.cluster_folder / "set.txt").write_text("on the cluster")
-    client.write("data/x", "")
-    client.write(".gitignore", "data")
+    client.write("data/x", "x" * 33 * 2**20)
+    client.write(".env", "TOKEN=dummy-value")
+    client.write(".gitignore", "data\n.env")
     script = client.write("t.py", "print(open('data/set.txt').read())")
     assert "nodes cannot see data on this machine" in client.refused("run", *client.on, "--link", "data", script)
     assert "data/ stays on this machine" in client.phalanx("run", *client.on, "--dry-run", script).stderr
-    assert "on the cluster" in client.run("--link", f"data=~/{client.cluster_folder.name}", script).stdout
+    job = client.run("--link", f"data=~/{client.cluster_folder.name}", script)
+    assert "on the cluster" in job.stdout
+    assert "warning: the job starts without .env, which may hold keys and is never uploaded" in job.stderr
+    assert b"dummy-value" not in job.folder.launch(1).code_archive.read_bytes()
+
+
+def test_in_place_needs_a_folder_that_the_host_sees_too(client):
+    client.run("--in-place", "--nodes", 2, "--", "touch made-$RANK")
+    assert sorted(path.name for path in client.project.iterdir()) == ["made-0", "made-1"]
+    # The client has a folder of its own at the path of the cluster's home.
+    own = client.cluster_folder
+    line = 'mkdir -p "$0" && cd "$0" && touch mine && "$@"'
+    command = [*client.enter, "sh", "-c", line, own, *PHALANX, "run", *client.on, "--in-place", "--", "true"]
+    refused = subprocess.run(command, env=client.env, capture_output=True, text=True)
+    assert (refused.returncode, "--in-place needs the nodes to see" in refused.stderr) == (2, True)
 
 
 @pytest.mark.alone

@@ -215,3 +215,13 @@ def test_a_trainer_restarts_streams_its_dataset_and_gives_back_what_it_kept(clie
     """)
     last = json.loads(client.phalanx("status", "--json").stdout)
     assert (last["nodes"], [each["forked"] for each in last["history"]]) == (2, [True, True])
+
+
+def test_a_job_has_its_commit_and_the_small_inputs_that_git_ignores(client):
+    client.write(".gitignore", client.write("local.yaml", "mine"))
+    client.write("t.py", "print(open('local.yaml').read(), open('.git/packed-refs').read())")
+    client.commit("first")
+    commit = client.git("rev-parse", "HEAD")
+    job = client.run("t.py")
+    assert f"mine {commit} refs/heads/main" in job.stdout
+    assert (job.status()["commit"], job.status()["git"]["branch"]) == (commit, "main")

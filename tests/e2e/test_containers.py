@@ -59,10 +59,12 @@ def test_a_job_in_a_private_image_with_a_mount_a_secret_and_a_lost_node(with_reg
         seen = open("/etc/image-name").read(), open("/mnt/set.txt").read(), os.access("/mnt", os.W_OK)
         print(*seen, shutil.disk_usage("/dev/shm").total // 2**30, os.environ["TOKEN"], os.environ["FROM_SETUP"])
         print("peer", socket.gethostbyname(os.environ["WORKER_ADDRS"]))
+        print("linked", open(".env").read())
         open(os.environ["PHALANX_STORAGE"] + "/kept", "w")
         import gated
     """
     user.copy("gated.py")
+    user.write(".gitignore", user.write(".env", "A=1"))
     user.phalanx("storage", "upload", user.write("set.txt", "rows"), "/data/")
     assert "needs --image-pull-secret" in user.refused("run", "--image", IMAGE, user.write("t.py", script))
     user.set_secret("login", "me:dummy-password")
@@ -74,6 +76,7 @@ def test_a_job_in_a_private_image_with_a_mount_a_secret_and_a_lost_node(with_reg
     job.await_output("is up", 2)
     assert job.printed(r"\| (tiny.*)") == ["tiny rows False 3 *** yes"] * 2
     assert job.printed("peer (.*)") == ["127.0.0.1"] * 2
+    assert job.printed("linked (.*)") == ["A=1"] * 2
     entered = user.phalanx("shell", job.id, "--node", 1, "--", "sh", "-c", "cat /etc/image-name; echo $FROM_SETUP")
     assert entered.stdout == "tinyyes\n"
 

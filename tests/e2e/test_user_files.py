@@ -1,6 +1,7 @@
 """A job reads what `python train.py` would read in its folder, or the user is told what differs."""
 
 import json
+import os
 import subprocess
 import tarfile
 
@@ -105,29 +106,29 @@ def test_paths_out_of_the_folder_lead_where_they_do_in_a_shell_or_are_warned_of(
     assert (user.folder / "results/score").exists()
 
 
-def test_git_answers_in_the_work_folder_as_it_did_at_submission(client):
+def test_git_answers_in_the_work_folder_as_it_did_at_submission(user):
     for name in ("a", "b", "gone", "held back"):
-        client.write(name, "first\n")
-    client.write(".phalanxignore", "held back\n")
-    client.commit("first")
-    client.git("tag", "-am", "v1", "v1")
-    client.git("commit", "--allow-empty", "-m", "second")
-    client.git("remote", "add", "origin", "https://me:dummy-token@localhost/r.git")
-    client.write("a", "edited\n")
-    client.git("add", client.write("b", "staged\n"))
-    client.write("new", "")
-    (client.project / "gone").unlink()
-    expected = subprocess.check_output(QUESTIONS, shell=True, cwd=client.project, text=True)
-    before = contents(client.project)
-    job = client.run("--", "true")
-    assert contents(client.project) == before
-    client.git("commit", "-am", "later")
-    asking = f"cd '{job.work_dir}' && export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=safe.directory GIT_CONFIG_VALUE_0=*"
-    assert subprocess.check_output(f"{asking}\n{QUESTIONS}", shell=True, text=True) == expected
+        user.write(name, "first\n")
+    user.write(".phalanxignore", "held back\n")
+    user.commit("first")
+    user.git("tag", "-am", "v1", "v1")
+    user.git("commit", "--allow-empty", "-m", "second")
+    user.git("remote", "add", "origin", "https://me:dummy-token@localhost/r.git")
+    user.write("a", "edited\n")
+    user.git("add", user.write("b", "staged\n"))
+    user.write("new", "")
+    (user.project / "gone").unlink()
+    expected = subprocess.check_output(QUESTIONS, shell=True, cwd=user.project, text=True)
+    os.utime(user.project / "held back", (0, 0))
+    before = contents(user.project)
+    job = user.run("--", "true")
+    assert contents(user.project) == before
+    user.git("commit", "-am", "later")
+    assert subprocess.check_output(QUESTIONS, shell=True, cwd=job.work_dir, text=True) == expected
     assert "dummy-token" not in (job.work_dir / ".git/config").read_text()
     commit = expected.split()[0]
-    assert f"{commit} on main, with 3 edited and 1 untracked" in client.phalanx("status", job.id).stdout
-    assert "+edited" in client.phalanx("status", job.id, "--diff").stdout
+    assert f"{commit} on main, with 3 edited and 1 untracked" in user.phalanx("status", job.id).stdout
+    assert "+edited" in user.phalanx("status", job.id, "--diff").stdout
 
 
 def test_git_answers_below_the_top_of_a_repository_and_follows_new_code(user):

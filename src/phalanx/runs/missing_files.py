@@ -8,7 +8,8 @@ from phalanx.record.outcome import Cause
 from phalanx.runs.run import Run
 
 _LACKS_SOMETHING = re.compile(
-    r"not ?found|no such|not exist|(could ?n.t|not|n't) (find|open|load)|no module|missing", re.I
+    r"not ?found|no such|not exist|(not|n't|unable to|failed to) (find|open|load|import)|no module|missing",
+    re.IGNORECASE,
 )
 _MODULE = re.compile(r"No module named '([\w.]+)'|cannot import name '(\w+)' from")
 _PATH = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'"`:,()=]+)""")
@@ -16,9 +17,9 @@ _LAST_LINES = 5
 
 
 def next_step(cause: Cause, run: Run) -> str | None:
-    last_lines = [line for line in cause.detail.splitlines()[-_LAST_LINES:] if not line.startswith(" ")]
-    text, job = "\n".join([cause.message, *last_lines]), run.launch.job()
-    if job.in_place or not (_LACKS_SOMETHING.search(text) or _MODULE.search(text)):
+    lines = [cause.message, *(line for line in cause.detail.splitlines()[-_LAST_LINES:] if not line.startswith(" "))]
+    text, job = "\n".join(filter(_LACKS_SOMETHING.search, lines)), run.launch.job()
+    if job.in_place or not text:
         return None
     frozen = next(
         (request for each in reversed(run.record.launches()) if "left_out" in (request := each.request())), {}
@@ -59,7 +60,9 @@ def _paths(text: str, work_dir: str) -> Iterator[str]:
     """Give each word or quoted text as a path from the work folder. A bare word counts only if it looks like one."""
     for single, double, bare in _PATH.findall(text):
         bare = bare.rstrip(".")
-        if path := single or double or (bare if re.search(r"[./]", bare) else ""):
+        path = single or double or (bare if re.search(r"[./]", bare) else "")
+        # A full path outside the run's folder means the same to the job as it does to the user.
+        if path and (not os.path.isabs(path) or path.startswith(os.path.dirname(work_dir))):
             yield os.path.relpath(os.path.join(work_dir, path), work_dir)
     # A path that starts with the work folder's may have spaces, and no quotes.
     yield from (

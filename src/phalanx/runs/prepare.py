@@ -6,10 +6,9 @@ import secrets
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-
-import yaml
 
 from phalanx import backends
 from phalanx.agent.containers import images
@@ -21,7 +20,7 @@ from phalanx.backends.base import Backend, Plan
 from phalanx.backends.targets import Target
 from phalanx.errors import PhalanxError, about
 from phalanx.home import home, runs_dir
-from phalanx.job import commands, own_launcher
+from phalanx.job import commands
 from phalanx.job.checks import parse_mount, secret_names
 from phalanx.job.options import OPTIONS
 from phalanx.job.spec import JobSpec, with_defaults
@@ -31,7 +30,6 @@ from phalanx.record.folder import Launch
 from phalanx.record.job import REHEARSE_VARIABLE, Job, Mount
 from phalanx.record.outcome import State
 from phalanx.remote import server
-from phalanx.remote.host import LinkDown
 from phalanx.runs import sources, user_files
 from phalanx.runs.paths import Paths
 from phalanx.runs.run import Run
@@ -46,7 +44,6 @@ _WARNING_WITHOUT_AGENTS = (
 )
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"
 _REMOTE_RUN_ROOT = "~/phalanx-runs"
-_ACCELERATE_DEFAULT = "${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/accelerate/default_config.yaml"
 
 
 @dataclass(frozen=True)
@@ -98,12 +95,15 @@ def prepare(
     elif os.pathsep in str(target.place.run_root or runs_dir()):
         raise PhalanxError(f"{home()} has a colon, which PYTHONPATH cannot hold. Set PHALANX_HOME to another path.")
     launch = backends.at(target.place).folder(run_id).launch(1)
-    adapted = own_launcher.Adapted(spec, [], [])
+    notices, warnings = list[str](), list[str]()
     if spec.has_agents and commands.is_launcher(commands.to_arguments(spec.command)):
-        adapted = own_launcher.adapt(spec, lambda file: _accelerate_config(file, spec, target, paths))
-    prepared = _prepare(adapted.spec, spec.name, target, paths, launch, None, call and call.about)
-    warnings = [*adapted.warnings, *prepared.warnings]
-    return replace(prepared, pickled=call and call.pickled, warnings=warnings, notices=adapted.notices)
+        # The shell's parser is slow to import, and most commands need none.
+        from phalanx.job import own_launcher
+        from phalanx.runs import accelerate_config
+
+        spec, notices, warnings = own_launcher.adapt(spec, partial(accelerate_config.read, spec, target, paths))
+    prepared = _prepare(spec, spec.name, target, paths, launch, None, call and call.about)
+    return replace(prepared, pickled=call and call.pickled, warnings=warnings + prepared.warnings, notices=notices)
 
 
 def prepare_resume(run: Run, spec: JobSpec, update_code: bool, dry_run: bool = False) -> Prepared:
@@ -283,21 +283,3 @@ def _check_command(job: Job, paths: Paths, warnings: list[str], source: str | No
     elif script and job.setup and not (source_dir / script).exists():
         warnings.append(f"{script} does not exist in {source_dir}; the job fails unless its set-up creates it")
     return os.path.normpath(script) if script else None
-
-
-def _accelerate_config(file: str | None, spec: JobSpec, target: Target, paths: Paths) -> Json | None:
-    """Read the file that `accelerate launch` would. Return None if only a node can tell what it holds."""
-    job = {**target.defaults, **spec.model_dump(exclude_unset=True)}
-    if file is None and (job.get("image") or job.get("setup") or "HF_HOME" in job.get("env", {})):
-        return None
-    try:
-        if file is None:
-            text = paths.host.run(["/bin/bash", "-c", f'cat "{_ACCELERATE_DEFAULT}" 2>/dev/null'])[0].output
-        elif spec.code or (os.path.isabs(file) and target.place.is_remote):
-            return None
-        else:
-            text = (paths.source_dir / file).read_text(errors="replace")
-        config = yaml.safe_load(text) or {}
-    except (OSError, LinkDown, yaml.YAMLError):
-        return None
-    return config if isinstance(config, dict) else None

@@ -56,7 +56,9 @@ def read(folder: Path) -> Checkout | None:
     if top is None or not _git(top, "rev-parse", "--verify", "--quiet", "HEAD", may_fail=True):
         return None
     git_dir, commit, head = _lines(_git(top, "rev-parse", "--git-common-dir", "HEAD", "--symbolic-full-name", "HEAD"))
-    changed = _names(_git(top, "diff", "HEAD", "--name-only", "-z", *_PLAIN_DIFF, "--"))
+    # Unlike --name-only, this looks at the content of a file whose time has changed.
+    counted = _names(_git(top, "diff", "HEAD", "--numstat", "-z", *_PLAIN_DIFF, "--"))
+    changed = [each.split("\t", 2)[2] for each in counted]
     untracked = _names(_git(folder, "ls-files", "-z", "--others", "--exclude-standard", "--directory", "--full-name"))
     diff = _git(top, "diff", "HEAD", "--src-prefix=a/", "--dst-prefix=b/", *_PLAIN_DIFF, "--") if changed else b""
     if len(diff) > _LONGEST_DIFF:
