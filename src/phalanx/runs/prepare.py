@@ -83,7 +83,7 @@ def prepare(
 
     A dry run makes do with a cluster that cannot be asked. A `target` that is given need not have been saved.
     """
-    if os.environ.get(REHEARSE_VARIABLE) == "1" and "rehearse" not in spec.model_fields_set:
+    if os.environ.get(REHEARSE_VARIABLE) == "1" and spec.has_agents and "rehearse" not in spec.model_fields_set:
         spec = spec.model_copy(update={"rehearse": True})
     run_id = "".join(secrets.choice(_ID_LETTERS) for _ in range(8))
     with about("on"):

@@ -51,6 +51,8 @@ def _download(path: str, target: Target, folder: Path) -> None:
 
 def _copy_from_run(reference: str, folder: Path) -> None:
     run = find(reference)
+    if (job := run.launch.job()).in_place:
+        raise PhalanxError(f"Run {run.id} was in place, so it froze no code. Run phalanx in {job.source_dir}.")
     host, there = run.backend.host, run.backend.folder(run.id)
     archives = [str(there.launch(each.number).code_archive) for each in run.folder.launches()]
     absent, copy = host.call(server.absent, paths=archives), str(folder.with_suffix(".tar"))

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -29,10 +28,19 @@ class _Request(NamedTuple):
 
     root: Path
     skip: list[Path]
-    needed: list[str]
+    script: str | None
+    requirements: list[str]
     named: dict[str, str]
     reach: Reach
     links_data: bool
+
+
+class _Found(NamedTuple):
+    code: Snapshot
+    missing: Missing
+    outside: list[str]
+    """The paths out of the folder that the code names."""
+    warnings: list[str]
 
 
 def checkout_of(folder: Path, warnings: list[str]) -> git.Checkout | None:
@@ -53,12 +61,13 @@ def freeze(
     request = _Request(
         root,
         skip=[home(), runs_dir(), Path(job.storage or home()), *not_code],
-        needed=[*([script] if script else []), *_requirement_files(job, paths)],
+        script=script,
+        requirements=_requirement_files(job, paths),
         named={name: option for name, option in named.items() if os.path.lexists(root / name)},
         reach=reach,
         links_data=reach.can_link and not any(name.split("/")[0] == "data" for name in job.links),
     )
-    code, missing, git_warnings = _snapshot(request)
+    code, missing, outside, git_warnings = _snapshot(request)
     if code.symlinks.get("data") == str(root / "data"):
         job = replace(job, links={**job.links, "data": str(root / "data")})
     warnings += [*_describe(missing, paths), *git_warnings]
@@ -72,7 +81,8 @@ def freeze(
     if not reach.sees_this_machine:
         for name in paths.absent(outward):
             warnings.append(f"{name} leads to {outward[name]}, which {paths.host.name} lacks. Give --link {name}=PATH")
-    parent_links = _link_outside_paths(code, list(named), script, reach, warnings)
+    is_in_command = dict.fromkeys(outside, False) | dict.fromkeys(outside_paths.among(named), True)
+    parent_links = _link_outside_paths(root, is_in_command, reach, warnings) if reach.folder_lasts else {}
     unasked = (target for name, target in outward.items() if name not in job.links)
     shown = {str(code.root) if Path(each).is_relative_to(code.root) else each for each in unasked}
     return replace(
@@ -101,20 +111,21 @@ def _sizes(listing: dict[str, "server.Stat"]) -> dict[str, int]:
 
 
 @remembered
-def _snapshot(request: _Request) -> tuple[Snapshot, Missing, list[str]]:
-    code = snapshot.scan(request.root, request.skip, request.needed)
+def _snapshot(request: _Request) -> _Found:
+    code = snapshot.scan(request.root, request.skip, [*filter(None, [request.script]), *request.requirements])
     # A data/ that is not frozen is linked whole, so that what one run downloads serves the next.
     if request.links_data and "data/" in code.left_out:
         code.drop_folder("data")
         code.symlinks["data"] = str(code.root / "data")
     missing = ignored_files.add_inputs(code, request.named, request.reach)
     code.finish()
+    found = _Found(code, missing, outside_paths.in_code(code, request.script), [])
     try:
         if checkout := checkout_of(request.root, []):
             _add_repository(code, checkout, request)
     except git.GitError as error:
-        return code, missing, [f"Git will not work in the work folder: {error}"]
-    return code, missing, []
+        found.warnings.append(f"Git will not work in the work folder: {error}")
+    return found
 
 
 def _add_repository(code: Snapshot, checkout: git.Checkout, request: _Request) -> None:
@@ -153,15 +164,13 @@ def _describe(missing: Missing, paths: Paths) -> list[str]:
     return warnings
 
 
-def _link_outside_paths(
-    code: Snapshot, named: Sequence[str], script: str | None, reach: Reach, warnings: list[str]
-) -> dict[str, str]:
+def _link_outside_paths(root: Path, found: dict[str, bool], reach: Reach, warnings: list[str]) -> dict[str, str]:
     """The work folder's parent is the run's folder, so `../NAME` is made a link there."""
     links, lacking, new = {}, [], []
-    for path, is_in_command in outside_paths.find(code, named, script).items() if reach.folder_lasts else ():
-        name, source = path.removeprefix("../"), Path(os.path.normpath(code.root / path))
+    for path, is_in_command in found.items():
+        name, source = path.removeprefix("../"), Path(os.path.normpath(root / path))
         can_link = reach.sees_this_machine and "/" not in name and name not in RESERVED_NAMES
-        if not source.exists():
+        if not os.path.exists(source):
             new.append(path)
         elif can_link and (is_in_command or not roles.holds_outputs(name, source.is_dir())):
             links[name] = str(source)

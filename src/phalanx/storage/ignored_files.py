@@ -102,7 +102,7 @@ class _Inputs:
 
     def _role(self, name: str, is_folder: bool) -> Role:
         role = roles.role_of(name, is_folder)
-        is_given = role is Role.OUTPUT and any(
+        is_given = role in (Role.OUTPUT, Role.CLUTTER) and any(
             roles.is_given_as_input(name, self._named[each]) for each in (*_parents(name), name) if each in self._named
         )
         return Role.INPUT if is_given else role
@@ -136,7 +136,8 @@ class _Inputs:
         is_whole = len(found.files) + len(found.folders) <= _MOST_IN_A_FOLDER
         # Beside weights lie their settings and step counts, so the folder is an output as a whole.
         has_weights = any(self._role(each, False) is Role.OUTPUT for each in found.files if roles.is_weights(each))
-        if has_weights and name not in self._named_folders:
+        is_a_library = any(each.endswith(("__init__.py", "setup.py")) for each in found.files)
+        if has_weights and not is_a_library and name not in self._named_folders:
             self._make_folder(name)
             self._miss(name, self.missing.outputs)
         elif not is_whole and name not in self._folders:

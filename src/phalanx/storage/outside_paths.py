@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from phalanx.storage import roles
@@ -31,20 +31,24 @@ def named_in(words: Sequence[str]) -> dict[str, str]:
     return named
 
 
-def find(code: Snapshot, named: Sequence[str], script: str | None) -> dict[str, bool]:
-    """Map each path out of the folder, such as `../tables`, to whether the command itself names it."""
-    found = {}
+def among(named: Iterable[str]) -> list[str]:
+    """Pick the paths that lead out of the folder, each cut after its first name."""
+    return [path for each in named for path in _UPWARD.findall(each)]
+
+
+def in_code(code: Snapshot, script: str | None) -> list[str]:
+    """Find such paths in the code and its settings. Those that do not exist count only in the script itself."""
+    found = []
     for name, text in _sources(code, script):
         for path in _UPWARD.findall(text):
             # Hydra's `config_path`, for one, starts at the file's own folder.
             beside = Path(os.path.normpath(code.root / Path(name).parent / path))
-            if not (beside.is_relative_to(code.root) and beside.exists()) and (
-                name == script or os.path.exists(code.root / path)
-            ):
-                found[path] = False
+            is_inside = beside.is_relative_to(code.root) and os.path.exists(beside)
+            if not is_inside and (name == script or os.path.exists(code.root / path)):
+                found.append(path)
         if "/" not in name and _USES_PARENT.search(text):
-            found |= dict.fromkeys(_siblings(code.root), False)
-    return found | {path: True for each in named for path in _UPWARD.findall(each)}
+            found += _siblings(code.root)
+    return found
 
 
 def _parts(word: str) -> list[str]:

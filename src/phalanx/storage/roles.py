@@ -29,7 +29,7 @@ _TOOLS = _names(
     r"|htmlcov|node_modules|dist|thumbs\.db|.*(\.(py[co]|sw[op]|code-workspace)|~)"
 )
 _LOG_FILES = _names(r".*\.(log|out|err)(\.\d+)?|events\.out\.tfevents\..*")
-_LOG_FOLDERS = _with_word(r"logs?|logdir|wandb|mlruns|tensorboard|tb|aim|neptune")
+_LOG_FOLDERS = _names(r"(.*[-_])?(logs?|log_?dir)|logs[-_\d].*|\.?(wandb|mlruns|tensorboard|tb|aim|neptune)")
 _PRIVATE = _names(
     r"\.env(rc|\..*)?|.*\.(env|pem|key|p12)|id_(rsa|ed25519|ecdsa)|\.(netrc|pypirc|npmrc|aws|ssh|kube)|kaggle\.json"
     r"|(.*[^a-z])?(secrets?|credentials?|passwords?|api.?keys?|service.?account)([^a-z].*)?|(.*[^a-z])?token(\.txt)?"
@@ -71,7 +71,7 @@ def holds_outputs(name: str, is_folder: bool) -> bool:
 
 
 def is_given_as_input(name: str, option: str) -> bool:
-    """Whether weights that a command names, as in `--init models/base.pt`, are to start from and not to resume."""
+    """Whether a command names the path to read it, as in `--init models/base.pt`, and not to write or resume it."""
     parts = PurePosixPath(name).parts
     kinds = (_CHECKPOINTS, _OUTPUT_FOLDERS, _LOG_FOLDERS)
     is_a_runs = any(kind.fullmatch(part) for part in parts for kind in kinds)

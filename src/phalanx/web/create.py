@@ -69,6 +69,8 @@ def clone(run: NamedRun) -> Reply:
     spec, job = run.launch.request()["spec"], run.launch.job()
     if job.call or not job.has_agents:
         raise PhalanxError(f"Run {run.id} is {'a function' if job.call else 'a batch script'}, which no form can hold.")
+    if job.in_place:
+        raise PhalanxError(f"Run {run.id} was in place, so it has no code to clone. Run phalanx in {job.source_dir}.")
     # Its paths were typed in a folder that the dashboard is not in.
     values = spec | {"name": run.name, "on": run.target.name, "launcher": job.launcher}
     values |= {"links": [f"{name}={source}" for name, source in job.links.items()], "datasets": job.datasets}

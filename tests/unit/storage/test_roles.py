@@ -4,7 +4,7 @@ from phalanx.storage import outside_paths, roles
 from phalanx.storage.roles import Role
 
 NAMES = {
-    Role.INPUT: "corpus/train.bin meta.pkl input.txt conf/local/default.yaml lib/ ops.cpython-311.so layout/ .cache/ "
+    Role.INPUT: "corpus/train.bin meta.pkl input.txt conf/local/default.yaml lib/ ops.cpython-311.so layout/ log_mel/ .cache/ "
     "data/logs/ data/features.pt pretrained/model.safetensors best_config.yaml tokenizer.json token_ids.npy",
     Role.OUTPUT: "checkpoints/ out/ out-small/ outputs/ runs/ results/ snapshot.pt last.ckpt model.pth step.txt "
     "pytorch_model.bin state.json metrics.csv model_best.pth.tar",
@@ -21,6 +21,8 @@ def test_a_name_tells_what_an_ignored_path_is_for(role):
 
 def test_named_weights_are_an_input_unless_they_are_a_runs_or_are_to_be_written():
     assert roles.is_given_as_input("models/base.pt", "--init-from")
+    assert roles.is_given_as_input("server.log", "--train-file")
+    assert not roles.is_given_as_input("server.log", "--log-file")
     assert not roles.is_given_as_input("models/base.pt", "--save_to")
     assert not roles.is_given_as_input("models/base.pt", "--resume")
     assert not roles.is_given_as_input("out/base.pt", "--init-from")
