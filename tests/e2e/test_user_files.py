@@ -7,6 +7,7 @@ import tarfile
 
 LARGE = 5 * 2**20
 QUESTIONS = """
+    git diff HEAD
     git rev-parse HEAD; git branch --show-current; git describe --tags --dirty; git log --format=%s
     git status --porcelain; git diff; git diff --cached; git rev-list --count HEAD
 """
@@ -61,12 +62,13 @@ def test_writing_over_a_linked_input_leaves_the_users_file(user):
 
 def test_large_and_crowded_inputs_are_linked_rather_than_copied(user):
     user.write(".gitignore", "*.jpg\nshards/\n")
-    for number in range(1001):
+    for number in range(5001):
         user.write(f"photos/cats/{number}.jpg", "")
         user.write(f"shards/{number}", "")
     with (user.project / "table.npy").open("wb") as file:
         file.truncate(2**31)
     job = user.run("--", "ls", "photos/cats/7.jpg", "shards/7", "table.npy")
+    assert "photos/, shards/ has too many files to copy, so it is linked: what the job writes" in warnings(job)
     with tarfile.open(job.folder.launch(1).code_archive) as archive:
         assert [each.name for each in archive if each.issym()] == ["table.npy", "photos", "shards"]
 
@@ -126,7 +128,7 @@ def test_git_answers_in_the_work_folder_as_it_did_at_submission(user):
     user.git("commit", "-am", "later")
     assert subprocess.check_output(QUESTIONS, shell=True, cwd=job.work_dir, text=True) == expected
     assert "dummy-token" not in (job.work_dir / ".git/config").read_text()
-    commit = expected.split()[0]
+    commit = user.git("rev-parse", "HEAD^")
     assert f"{commit} on main, with 3 edited and 1 untracked" in user.phalanx("status", job.id).stdout
     assert "+edited" in user.phalanx("status", job.id, "--diff").stdout
 
@@ -165,3 +167,28 @@ def test_in_place_the_ranks_start_in_the_users_folder_and_rm_leaves_it(user):
     user.phalanx("rm", job.id)
     assert sorted(path.name for path in user.project.iterdir()) == [".gitignore", "last.pt", "new", "t.py"]
     assert "--link cannot apply" in user.refused("run", "--in-place", "--link", "last.pt", "t.py")
+
+
+def test_code_from_another_run_keeps_its_commit_its_links_and_their_guard(user):
+    user.write(".gitignore", "*.bin\n.env\nloop\n")
+    user.write("t.py", "print(open('.env').read()); open('a.bin', 'w')")
+    user.write("prod.env", "A=first")
+    user.commit("first")
+    user.write(".env", "B=1")
+    user.write("a.bin", "x" * LARGE)
+    user.write("prod.env", "A=dummy-value")
+    (user.project / "loop").symlink_to("loop")
+    first = user.run("--", "true")
+    assert "dummy-value" not in user.phalanx("status", first.id, "--diff").stdout
+    job = user.run("--code", f"run:{first.id}", "t.py")
+    assert (job.stdout, job.status()["commit"]) == ("[rank 0] B=1\n", user.git("rev-parse", "HEAD"))
+    assert (user.project / "a.bin").stat().st_size == LARGE
+
+
+def test_what_the_command_writes_is_not_linked_and_a_script_makes_its_own_folders(user):
+    user.write(".gitignore", "*.csv\ncheckpoints/\n")
+    user.write("preds.csv", "x" * LARGE)
+    user.write("checkpoints/last.pt", "")
+    user.write("t.py", "import os; os.mkdir('checkpoints')")
+    user.run("--", "t.py >preds.csv")
+    assert (user.project / "preds.csv").stat().st_size == LARGE

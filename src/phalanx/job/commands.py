@@ -27,7 +27,8 @@ def to_arguments(command: str | list[str]) -> list[str]:
     else:
         line = command.replace("\\\n", "").strip()
         if _SHELL_SYNTAX.search(_QUOTED.sub("", line)) or line.endswith("\\") or line.split()[0] in _SHELL_WORDS:
-            return [*IN_SHELL, strict(command)]
+            is_bare_script = re.match(r"[\w.-]+\.py\s", line)
+            return [*IN_SHELL, strict(f"python {line}" if is_bare_script else command)]
         words = shlex.split(line)
     return ["python", *words] if words[0].endswith(".py") else words
 

@@ -18,13 +18,14 @@ from phalanx.job import commands, launch_lines, shell
 from phalanx.job.launch_lines import ACCELERATE, RENDEZVOUS, TORCHRUN, LauncherWords
 from phalanx.job.spec import JobSpec, build
 from phalanx.record.files import Json
-from phalanx.record.words import counted
 
 ReadConfig = Callable[[str | None], Json | None]
 """Reads accelerate's configuration file, or its default one. It gives None if that cannot be known beforehand."""
 
 _ONLY_PREPARES_THE_SHELL = re.compile(r"(cd|set|unset|ulimit|umask) |(source|\.) \S*activate\b|\w*conda activate ")
-_PLAIN_ASSIGNMENT = re.compile(r"(?:env +)?(\w+)=([\w@%+=:,./-]*|'[^']*') +")
+# The job's own CUDA_VISIBLE_DEVICES would be refused, so that one stays on the line.
+_PLAIN_ASSIGNMENT = re.compile(r"(?:env +)?\b(?!CUDA_VISIBLE)(\w+)=([\w@%+=:,./-]*|'[^']*') +")
+_WRAPPERS = re.compile(r"exec|time|env|nohup|timeout|nice|stdbuf|uv|poetry|pixi|conda|mamba|micromamba")
 _IS_NOT_KNOWN = re.compile(r"[$`]")
 _NODE_OPTIONS = {TORCHRUN: "nnodes", ACCELERATE: "num-machines"}
 
@@ -57,28 +58,27 @@ def adapt(spec: JobSpec, read_config: ReadConfig) -> Adapted:
     lines = _launch_lines(script)
     if not lines or spec.launcher not in ("torch", "torchrun", "node"):
         return Adapted(spec, [], [])
-    given, warnings = spec.model_dump(exclude_unset=True), list[str]()
-    line = lines[0]
-    options, program = line.launcher.options, line.launcher.program
-    config = _config_of(line.launcher, read_config)
     if spec.launcher == "node" and (spec.nodes == 1 or any(_has_own_layout(each.launcher) for each in lines)):
         return Adapted(spec, [], [])
-    layout = _layout(spec, line.launcher, config or {}, warnings)
-    variables = None if config is None else launch_lines.accelerate_variables(options, config)
-    if spec.launcher != "node" and variables is not None and _can_be_replaced(line, spec):
+    given, warnings = spec.model_dump(exclude_unset=True), list[str]()
+    configs = [_config_of(line, read_config) for line in lines]
+    layouts = [_layout(spec, line.launcher, each or {}, warnings) for line, each in zip(lines, configs, strict=True)]
+    layout = max(layouts, key=lambda each: each.get("procs_per_node", 0))
+    options, program = lines[0].launcher.options, lines[0].launcher.program
+    variables = None if configs[0] is None else launch_lines.accelerate_variables(options, configs[0])
+    if spec.launcher != "node" and variables is not None and _can_be_replaced(lines[0], spec):
         if (restarts := options.get("max-restarts", "")).isdecimal():
             layout["max_restarts"] = int(restarts)
-        script, assigned = _without_launcher(line)
-        values = layout | given | {"env": spec.env | (variables if program == ACCELERATE else {}) | assigned}
+        script, assigned = _without_launcher(lines[0])
+        values = layout | given | {"env": spec.env | variables | assigned}
         notice = f"Phalanx starts the ranks in place of `{program}`; --launcher node keeps it"
     else:
         values = layout | given | {"launcher": "node"}
         notice = f"the command runs once on each node, and its `{program}` is told of the others"
         # Each edit moves what follows it, so the last comes first.
         for index in reversed(range(len(lines))):
-            line = _launch_lines(script)[index]
-            config = _config_of(line.launcher, read_config)
-            script = _for_all_nodes(line, config, "procs_per_node" in given, warnings)
+            procs = spec.procs_per_node or layouts[index].get("procs_per_node")
+            script = _for_all_nodes(_launch_lines(script)[index], configs[index], procs, warnings)
     command = script if shell_words in ([], IN_SHELL) else [*shell_words, script]
     return Adapted(build(values | {"command": command}, str), [notice], warnings)
 
@@ -91,15 +91,19 @@ def _launch_lines(script: str) -> list[_Line]:
     text, found = os.fsencode(script), []
     for command in (node for node in shell.walk(shell.parse_as_typed(text)) if node.type == "command"):
         nodes = [each for each in command.named_children if each.type not in ("variable_assignment", "comment")]
-        while len(nodes) > 1 and re.fullmatch(r"exec|time|env|nohup|\w+=.*", _unquoted(nodes[0])):
-            del nodes[0]
-        if nodes and (launcher := launch_lines.split([_unquoted(node) for node in nodes])):
-            found.append(_Line(text, command, nodes, launcher))
+        words = [_unquoted(node) for node in nodes]
+        for start in range(len(words) if words and _WRAPPERS.fullmatch(words[0]) else min(1, len(words))):
+            if (launcher := launch_lines.split(words[start:])) and launcher.script_at < len(launcher.words):
+                found.append(_Line(text, command, nodes[start:], launcher))
+                break
     return found
 
 
-def _config_of(launcher: LauncherWords, read_config: ReadConfig) -> Json | None:
-    return read_config(launcher.options.get("config-file")) if launcher.program == ACCELERATE else {}
+def _config_of(line: _Line, read_config: ReadConfig) -> Json | None:
+    file = line.launcher.options.get("config-file")
+    if line.launcher.program != ACCELERATE:
+        return {}
+    return None if file and re.search(rb"\bcd\s", line.script) else read_config(file)
 
 
 def _unquoted(node: Node) -> str:
@@ -115,8 +119,8 @@ def _has_own_layout(launcher: LauncherWords) -> bool:
 
 def _hides_options(launcher: LauncherWords) -> bool:
     """Whether a variable stands where the script should, as in `torchrun $ARGS train.py`."""
-    script = launcher.words[launcher.script_at :]
-    return not script or bool(_IS_NOT_KNOWN.search(script[0]) and not script[0].endswith(".py"))
+    script = launcher.words[launcher.script_at]
+    return bool(_IS_NOT_KNOWN.search(script) and not script.endswith(".py"))
 
 
 def _layout(spec: JobSpec, launcher: LauncherWords, config: Json, warnings: list[str]) -> Json:
@@ -127,20 +131,31 @@ def _layout(spec: JobSpec, launcher: LauncherWords, config: Json, warnings: list
         has_gpus = spec.gpus_per_node or spec.shape or _hides_options(launcher)
         procs = _number(options.get("nproc-per-node", "" if has_gpus else "1"))
     else:
-        # Accelerate counts the ranks of all nodes. A count on the line is for the job's nodes, unless it names others.
-        total = _number(options.get("num-processes", ""))
-        is_for_the_job = "num-processes" in launcher.options and "num-machines" not in launcher.options
-        among = spec.nodes if is_for_the_job and "nodes" in spec.model_fields_set else nodes or spec.nodes
-        procs = total and max(1, total // among)
-        if total and total % among:
-            warnings.append(f"{total} processes do not divide among {counted(among, 'node')}, so each gets {procs}")
-    layout = {key: value for key, value in {"nodes": nodes, "procs_per_node": procs}.items() if value}
-    spelt_out = {"nodes": nodes, "procs_per_node": procs if options.keys() & {"nproc-per-node", "num-processes"} else 0}
-    for key, theirs in spelt_out.items():
-        if theirs and key in spec.model_fields_set and theirs != (ours := getattr(spec, key)):
+        procs = _share_of_processes(spec, launcher, options, warnings)
+    is_spelt_out = {"nodes": True, "procs_per_node": bool(options.keys() & {"nproc-per-node", "num-processes"})}
+    layout = {key: value for key, value in {"nodes": nodes, "procs_per_node": procs}.items() if value is not None}
+    for key, theirs in layout.items():
+        if is_spelt_out[key] and key in spec.model_fields_set and theirs != (ours := getattr(spec, key)):
             flag = key.replace("_", "-")
             warnings.append(f"`{launcher.program}` asks for {theirs} where --{flag} is {ours}; the job gets {ours}")
     return layout
+
+
+def _share_of_processes(
+    spec: JobSpec, launcher: LauncherWords, options: dict[str, str], warnings: list[str]
+) -> int | None:
+    """Accelerate counts the ranks of all nodes. `options` are the line's, over its configuration file's."""
+    total, nodes = _number(options.get("num-processes", "")), _number(options.get("num-machines", "")) or spec.nodes
+    # A count on the line is not for the file's number of machines, if the job has its own.
+    has_only_total = "num-processes" in launcher.options and "num-machines" not in launcher.options
+    if has_only_total and "nodes" in spec.model_fields_set:
+        nodes = spec.nodes
+    if not total:
+        return total
+    share = max(1, total // nodes)
+    if total % nodes:
+        warnings.append(f"--num_processes {total} does not divide among {nodes} nodes, so each gets {share}")
+    return share
 
 
 def _number(text: str) -> int | None:
@@ -155,15 +170,15 @@ def _can_be_replaced(line: _Line, spec: JobSpec) -> bool:
     settings = (value for name, value in launcher.options.items() if re.match("mixed|dynamo|num-cpu", name))
     if not (launcher.is_replaceable and is_count_known) or _hides_options(launcher):
         return False
-    if any(map(_IS_NOT_KNOWN.search, settings)):
+    # A rank's variables are ours to set, and all ranks of a node must get the same random value.
+    is_for_one_shell = re.search(rf"\b({'|'.join(RESERVED)})=|\$\{{?RANDOM|\$\$", os.fsdecode(line.script))
+    if is_for_one_shell or any(map(_IS_NOT_KNOWN.search, settings)):
         return False
     for node in shell.walk(shell.parse_as_typed(line.script)):
         is_other_command = node.type == "command" and node.byte_range != line.command.byte_range
         if is_other_command and not _ONLY_PREPARES_THE_SHELL.match(shell.text_of(node)):
             return False
-        # Ranks would write over each other's file, or set what is theirs to be given.
-        sets_reserved = node.type == "variable_assignment" and shell.text_of(node.children[0]) in RESERVED
-        if sets_reserved or node.type in ("file_redirect", "for_statement", "while_statement", "ERROR", "&"):
+        if node.type in ("file_redirect", "for_statement", "while_statement", "ERROR", "&"):
             return False
     return True
 
@@ -186,8 +201,8 @@ def _without_launcher(line: _Line) -> tuple[str, dict[str, str]]:
     return line.replaced_by(words), {}
 
 
-def _for_all_nodes(line: _Line, config: Json | None, counts_ranks: bool, warnings: list[str]) -> str:
-    """Put the job's layout in place of the launcher's own. With `counts_ranks`, the job also says how many a node."""
+def _for_all_nodes(line: _Line, config: Json | None, procs: int | None, warnings: list[str]) -> str:
+    """Put the job's layout in place of the launcher's own. `procs` is the number of ranks a node, if it is known."""
     launcher = line.launcher
     options, dropped = launcher.options, set(RENDEZVOUS[launcher.program])
     if _hides_options(launcher):
@@ -196,25 +211,32 @@ def _for_all_nodes(line: _Line, config: Json | None, counts_ranks: bool, warning
             "must use $NNODES, $NODE_RANK, $MASTER_ADDR and $MASTER_PORT"
         )
         return os.fsdecode(line.script)
+    # The variable follows a later `resume --procs-per-node`. Several lines may each have a number of their own.
+    each = procs if procs and len(_launch_lines(os.fsdecode(line.script))) > 1 else "$NPROC_PER_NODE"
     if launcher.program == TORCHRUN:
         ours = ["--nnodes=$NNODES", "--node_rank=$NODE_RANK", "--master_addr=$MASTER_ADDR"]
         ours += ["--master_port=$MASTER_PORT"]
-        if counts_ranks or options.get("nproc-per-node", "1").isdecimal():
+        if procs or "nproc-per-node" not in options:
             dropped.add("nproc-per-node")
-            ours.append("--nproc_per_node=$NPROC_PER_NODE")
+            ours.append(f"--nproc_per_node={each}")
     else:
         ours = ["--num_machines=$NNODES", "--machine_rank=$NODE_RANK", "--main_process_ip=$MASTER_ADDR"]
         ours += ["--main_process_port=$MASTER_PORT", "--rdzv_backend=static", "--same_network"]
-        if counts_ranks or options.get("num-processes", "1").isdecimal():
+        if procs or "num-processes" not in options:
             dropped.add("num-processes")
-            ours.append("--num_processes=$((NNODES * NPROC_PER_NODE))")
+            ours.append(f"--num_processes=$((NNODES * {each}))")
+        if config is None and "config-file" in options and "num-processes" not in options and not procs:
+            warnings.append(
+                f"{options['config-file']} cannot be read beforehand, so its num_processes does not count: a node gets "
+                "one rank for each GPU, or one. --procs-per-node sets another number"
+            )
         kind = None if config is None else config.get("distributed_type") or "NO"
         if kind == "DEEPSPEED" or "use-deepspeed" in options:  # Its default would reach the other nodes by SSH.
             ours.append("--deepspeed_multinode_launcher=standard")
         elif kind in launch_lines.PLAIN_ACCELERATE_TYPES and not any(name.startswith("use-") for name in options):
             # Only with this switch does Accelerate start several ranks, on CPUs too. It refuses it for one.
             dropped |= {"cpu", "multi-gpu"}
-            ours.append("$([ $((NNODES * NPROC_PER_NODE)) = 1 ] || echo --multi_gpu)")
+            ours.append(f"$([ $((NNODES * {each})) = 1 ] || echo --multi_gpu)")
     skipped = {index for name, span in launcher.spans.items() if name in dropped for index in span}
     kept = [word for index, word in enumerate(line.typed(0, launcher.script_at)) if index not in skipped]
     return line.replaced_by([*(word for word in kept if word != "--"), *ours, *line.typed(launcher.script_at)])

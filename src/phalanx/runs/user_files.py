@@ -71,26 +71,25 @@ def freeze(
     if code.symlinks.get("data") == str(root / "data"):
         job = replace(job, links={**job.links, "data": str(root / "data")})
     warnings += [*_describe(missing, paths), *git_warnings]
-    output_links = {name: os.path.join(target, run_id) for name, target in missing.output_links.items()}
-    for name, target in output_links.items():
-        warnings.append(
-            f"{name} leads to a folder that other runs share, so this run's leads to {target}, which `pull` and `rm` "
-            f"leave alone. --link {name} gives it the shared folder"
-        )
-    outward = {name: target for name, target in code.symlinks.items() if os.path.isabs(target)}
-    if not reach.sees_this_machine:
-        for name in paths.absent(outward):
-            warnings.append(f"{name} leads to {outward[name]}, which {paths.host.name} lacks. Give --link {name}=PATH")
-    is_in_command = dict.fromkeys(outside, False) | dict.fromkeys(outside_paths.among(named), True)
-    parent_links = _link_outside_paths(root, is_in_command, reach, warnings) if reach.folder_lasts else {}
-    unasked = (target for name, target in outward.items() if name not in job.links)
-    shown = {str(code.root) if Path(each).is_relative_to(code.root) else each for each in unasked}
-    return replace(
+    # Whether the command itself names a path counts, since then the user has asked for it.
+    outside_paths_found = dict.fromkeys(outside, False) | dict.fromkeys(outside_paths.among(named), True)
+    job = replace(
         job,
-        output_links=output_links,
-        parent_links=parent_links,
-        linked_inputs=sorted(shown) if reach.sees_this_machine else [],
-    ), code
+        output_links={name: os.path.join(target, run_id) for name, target in missing.output_links.items()},
+        parent_links=_link_outside_paths(root, outside_paths_found, reach, warnings) if reach.folder_lasts else {},
+        linked_inputs=_link_targets(code, job, paths, reach, warnings),
+    )
+    return job, code
+
+
+def _link_targets(code: Snapshot, job: Job, paths: Paths, reach: Reach, warnings: list[str]) -> list[str]:
+    """List what the code's own links lead to. The user's folder stands for all that lies in it."""
+    targets = {name: to for name, to in code.symlinks.items() if os.path.isabs(to) and name not in job.links}
+    if reach.sees_this_machine:
+        return sorted({str(code.root) if Path(to).is_relative_to(code.root) else to for to in targets.values()})
+    for name in paths.absent(targets):
+        warnings.append(f"{name} leads to {targets[name]}, which {paths.host.name} lacks. Give --link {name}=PATH")
+    return []
 
 
 def require_in_place(job: Job, paths: Paths, backend: Backend, has_other_code: bool) -> None:
@@ -121,7 +120,7 @@ def _snapshot(request: _Request) -> _Found:
     code.finish()
     found = _Found(code, missing, outside_paths.in_code(code, request.script), [])
     try:
-        if checkout := checkout_of(request.root, []):
+        if checkout := checkout_of(request.root, []):  # The caller warns if it cannot be read.
             _add_repository(code, checkout, request)
     except git.GitError as error:
         found.warnings.append(f"Git will not work in the work folder: {error}")
@@ -149,10 +148,22 @@ def _describe(missing: Missing, paths: Paths) -> list[str]:
             f"the job starts without {first_few(missing.outputs)}, which may be an earlier run's output. If it needs "
             f"that, add {option}. Naming a path in .phalanxignore ends this warning"
         )
+    for name, target in missing.output_links.items():
+        warnings.append(
+            f"{name} leads to {target}, which other runs share, so each run gets a folder there that is named by its "
+            f"id. `pull` and `rm` leave it alone. --link {name} gives the job the shared folder"
+        )
+    if missing.linked_folders:
+        first = missing.linked_folders[0].rstrip("/")
+        warnings.append(
+            f"{first_few(missing.linked_folders)} has too many files to copy, so it is linked: what the job writes or "
+            f"deletes there changes your own files. If that is meant, add --link {first}; else put it in .phalanxignore"
+        )
     if missing.private:
+        first = missing.private[0].rstrip("/")
         warnings.append(
             f"the job starts without {first_few(missing.private)}, which may hold keys and is never uploaded. Give its "
-            f"values with --secret and --env, or --link {missing.private[0].rstrip('/')}=PATH for a copy on {host}"
+            f"values with --secret and --env, or --link {first}=PATH for a copy on {paths.host.name}"
         )
     if missing.inputs:
         first = missing.inputs[0].rstrip("/")

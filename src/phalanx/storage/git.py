@@ -14,6 +14,7 @@ from pathlib import Path
 
 from phalanx.memory import remembered
 from phalanx.record.files import Json
+from phalanx.storage.roles import Role, role_of
 
 _TIMEOUT = 30.0
 _MOST_COMMITS = 10_000
@@ -60,7 +61,9 @@ def read(folder: Path) -> Checkout | None:
     counted = _names(_git(top, "diff", "HEAD", "--numstat", "-z", *_PLAIN_DIFF, "--"))
     changed = [each.split("\t", 2)[2] for each in counted]
     untracked = _names(_git(folder, "ls-files", "-z", "--others", "--exclude-standard", "--directory", "--full-name"))
-    diff = _git(top, "diff", "HEAD", "--src-prefix=a/", "--dst-prefix=b/", *_PLAIN_DIFF, "--") if changed else b""
+    options = ["--src-prefix=a/", "--dst-prefix=b/", *_PLAIN_DIFF]
+    private = [f":(exclude,literal){name}" for name in changed if not _is_public(name)]
+    diff = _git(top, "diff", "HEAD", *options, "--", *private) if changed else b""
     if len(diff) > _LONGEST_DIFF:
         diff = diff[:_LONGEST_DIFF] + b"\n[The diff is cut short here, at 1 MiB.]\n"
     branch = None if head == "HEAD" else head.removeprefix("refs/heads/")
@@ -92,13 +95,14 @@ def _write_index(checkout: Checkout, copied: Collection[str], env: Mapping[str, 
     staged = _git(top, "ls-files", "--stage", "-z")
     _git(top, "update-index", "-z", "--index-info", env=env, feed=staged)
     tracked = [each.partition("\t")[2] for each in _names(staged)]
-    # A file that the copy lacks is marked so that Git takes the index's word for it, and the index is given its edits.
     deleted = {name for name in checkout.changed if not os.path.lexists(top / name)}
-    absent = {name for name in tracked if not is_whole or (name not in copied and name not in deleted)}
-    if edited := absent.intersection(checkout.changed):
-        _git(top, "update-index", "--remove", "-z", "--stdin", env=env, feed=_joined(edited))
-    if absent := absent - deleted:
-        _git(top, "update-index", "--skip-worktree", "-z", "--stdin", env=env, feed=_joined(absent))
+    shown = {name for name in checkout.changed if is_whole and (name in copied or name in deleted)}
+    # The edits that the copy cannot show are staged instead.
+    if hidden := set(filter(_is_public, checkout.changed)).intersection(tracked) - shown:
+        _git(top, "update-index", "--remove", "-z", "--stdin", env=env, feed=_joined(hidden))
+    # For all other files Git must take the index's word, as it lacks the old content to compare them with.
+    settled = set(tracked) - shown - (hidden & deleted)
+    _git(top, "update-index", "--skip-worktree", "-z", "--stdin", env=env, feed=_joined(settled))
     if not checkout.changed:
         return []
     raw = _git(top, "diff-index", "--cached", "-z", "HEAD", "--", env=env).split(b"\0")
@@ -145,6 +149,10 @@ def _config(checkout: Checkout) -> bytes:
     return os.fsencode("\n".join([*lines, ""]))
 
 
+def _is_public(name: str) -> bool:
+    return role_of(name, is_folder=False) is not Role.PRIVATE
+
+
 def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
@@ -161,7 +169,7 @@ def _git(
     except subprocess.TimeoutExpired:
         raise GitError(f"`git {words[0]}` took over {_TIMEOUT:.0f} s") from None
     # A question to which the answer is no gives 1.
-    if done.returncode > may_fail or done.returncode < 0:
+    if done.returncode not in ((0, 1) if may_fail else (0,)):
         raise GitError(os.fsdecode(done.stderr).strip().partition("\n")[0] or f"`git {words[0]}` failed")
     return done.stdout
 

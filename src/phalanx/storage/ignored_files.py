@@ -1,10 +1,12 @@
 """Gives a job the inputs that Git ignores: small ones are frozen with the code, and others are linked."""
 
+import functools
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from phalanx.storage import roles
@@ -13,7 +15,7 @@ from phalanx.storage.snapshot import Snapshot, scan_folder
 
 _LARGEST_FROZEN = 4 * 1024**2
 _LARGEST_UNIGNORED = 32 * 1024**2
-_MOST_IN_A_FOLDER = 1000
+_MOST_IN_A_FOLDER = 5000
 _MOST_FILES = 10_000
 
 
@@ -33,11 +35,13 @@ class Reach(NamedTuple):
 
 @dataclass
 class Missing:
-    """The paths that a job will not find, though `python train.py` would."""
+    """The paths that a job will not find as `python train.py` would, or that it shares with the user."""
 
     outputs: list[str] = field(default_factory=list)
     private: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
+    linked_folders: list[str] = field(default_factory=list)
+    """Folders with too many files to link one by one."""
     output_links: dict[str, str] = field(default_factory=dict)
     """Links to folders that hold other runs' outputs, each with its target."""
 
@@ -81,7 +85,7 @@ class _Inputs:
         for folder, count in Counter(filter(None, tops)).items():
             if count > _MOST_IN_A_FOLDER and self._role(folder, True) is Role.INPUT:
                 code.drop_folder(folder)
-                self._link(folder)
+                self._link_folder(folder)
 
     def add(self, name: str) -> None:
         path = self._code.root / name
@@ -89,7 +93,9 @@ class _Inputs:
             return
         is_folder = os.path.isdir(path)
         role = self._role(name, is_folder)
-        if role is Role.PRIVATE:
+        if role is Role.PRIVATE and path.is_symlink() and self._reach.sees_this_machine:
+            self._code.symlinks[name] = os.path.realpath(path)
+        elif role is Role.PRIVATE:
             self._link_or_miss(name, self.missing.private)
         elif path.is_symlink():
             self._add_symlink(name, is_folder, role)
@@ -102,6 +108,10 @@ class _Inputs:
 
     def _role(self, name: str, is_folder: bool) -> Role:
         role = roles.role_of(name, is_folder)
+        if role is not Role.PRIVATE and is_folder and os.path.exists(self._code.root / name / "__init__.py"):
+            return Role.INPUT
+        if role is Role.INPUT and roles.is_given_as_output(self._named.get(name, "")):
+            return Role.OUTPUT
         is_given = role in (Role.OUTPUT, Role.CLUTTER) and any(
             roles.is_given_as_input(name, self._named[each]) for each in (*_parents(name), name) if each in self._named
         )
@@ -109,10 +119,10 @@ class _Inputs:
 
     def _add_symlink(self, name: str, is_folder: bool, role: Role) -> None:
         code = self._code
-        target = (code.root / name).resolve()
+        target = Path(os.path.realpath(code.root / name))
         if target.is_relative_to(code.root):
             code.symlinks[name] = os.path.relpath(target, (code.root / name).parent)
-        elif role is not Role.INPUT and not (is_folder and roles.holds_outputs(name, is_folder)):
+        elif role is not Role.INPUT and not (is_folder and (role is Role.OUTPUT or roles.holds_outputs(name, True))):
             self._leave(name, False, role)
         elif not self._reach.sees_this_machine:
             self._miss(name, self.missing.inputs)
@@ -123,13 +133,20 @@ class _Inputs:
 
     def _leave(self, name: str, is_folder: bool, role: Role) -> None:
         path = self._code.root / name
-        if is_folder and roles.holds_outputs(name, is_folder):
-            self._make_folder(name)  # A script may count on the folder, as it is there when it runs by hand.
-            if not (os.access(path, os.R_OK) and os.listdir(path)):
+        if is_folder and (role is Role.OUTPUT or roles.holds_outputs(name, True)):
+            is_empty = os.access(path, os.R_OK) and not os.listdir(path)
+            if is_empty or self._counts_on_its_folders:
+                self._make_folder(name)
+            if is_empty:
                 return
         self.left_out.append(f"{name}/" if is_folder else name)
         if role is Role.OUTPUT or name in self._named_folders:
             self.missing.outputs.append(self.left_out[-1])
+
+    @functools.cached_property
+    def _counts_on_its_folders(self) -> bool:
+        """Code that makes no folder writes to those that are there. Other code may take one for a sign to resume."""
+        return not any(re.search(r"makedirs|mkdir", text) for _, text in self._code.sources())
 
     def _add_folder(self, name: str) -> None:
         found = scan_folder(self._code, name, _MOST_IN_A_FOLDER)
@@ -138,10 +155,9 @@ class _Inputs:
         has_weights = any(self._role(each, False) is Role.OUTPUT for each in found.files if roles.is_weights(each))
         is_a_library = any(each.endswith(("__init__.py", "setup.py")) for each in found.files)
         if has_weights and not is_a_library and name not in self._named_folders:
-            self._make_folder(name)
-            self._miss(name, self.missing.outputs)
+            self._leave(name, True, Role.OUTPUT)
         elif not is_whole and name not in self._folders:
-            self._link_or_miss(name, self.missing.inputs)
+            self._link_folder(name)
         elif is_whole and not self._reach.can_link and found.size > self._spare_bytes:
             self._miss(name, self.missing.inputs)
         else:
@@ -166,6 +182,11 @@ class _Inputs:
         if name not in self._folders:
             self._folders.add(name)
             self._code.folders.append(name)
+
+    def _link_folder(self, name: str) -> None:
+        self._link_or_miss(name, self.missing.inputs)
+        if self._reach.can_link:
+            self.missing.linked_folders.append(f"{name}/")
 
     def _link_or_miss(self, name: str, missing: list[str]) -> None:
         if self._reach.can_link:

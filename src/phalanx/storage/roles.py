@@ -31,33 +31,45 @@ _TOOLS = _names(
 _LOG_FILES = _names(r".*\.(log|out|err)(\.\d+)?|events\.out\.tfevents\..*")
 _LOG_FOLDERS = _names(r"(.*[-_])?(logs?|log_?dir)|logs[-_\d].*|\.?(wandb|mlruns|tensorboard|tb|aim|neptune)")
 _PRIVATE = _names(
-    r"\.env(rc|\..*)?|.*\.(env|pem|key|p12)|id_(rsa|ed25519|ecdsa)|\.(netrc|pypirc|npmrc|aws|ssh|kube)|kaggle\.json"
-    r"|(.*[^a-z])?(secrets?|credentials?|passwords?|api.?keys?|service.?account)([^a-z].*)?|(.*[^a-z])?token(\.txt)?"
+    r"\.env(rc|[-_.].*)?|.*\.(env|pem|key|p12)|(.*[-_.])?env\.sh|id_(rsa|ed25519|ecdsa)|kaggle\.json"
+    r"|\.(netrc|pypirc|npmrc|aws|ssh|kube)|(.*[-_.])?(token|keys?)(\.(txt|json|ya?ml))?"
+    r"|(.*[^a-z])?(secrets?|credentials?|passwords?|api.?keys?|service.?account)([^a-z].*)?"
 )
-_DATA = _with_word(r"data|datasets?|corpus|corpora|pretrained|assets|inputs?|features|embeddings|tokenizers?|cache")
-_CHECKPOINTS = _with_word(r"ckpts?|checkpoints?|snapshots?|last|latest|best|resume|state|progress|epochs?|steps?")
-_OUTPUT_FOLDERS = _with_word(r"out|outputs?|outdir|runs?|multirun|results?|exps?|experiments?|saved?|saves|work.?dirs?")
-_OUTPUT_FILES = _with_word(r"outputs?|results?|metrics|history|done")
-_WEIGHTS = _names(r".*\.(pth?|ckpt|safetensors|distcp|keras)(\.tar)?|.*(model|optimizer|weights).*\.(bin|pkl|h5|npz)")
+_DATA = _with_word(r"data|datasets?|corpus|corpora|pretrained|assets|features|embeddings|tokenizers?|cache")
+_CHECKPOINTS = _with_word(r"ckpts?|checkpoints?")
+_PROGRESS = _with_word(r"snapshots?|last|latest|best|resume|state|progress|epochs?|steps?")
+_OUTPUT_FOLDERS = _with_word(
+    r"out|outputs?|outdir|runs?|multirun|results?|exps?|experiments?|saved?|saves|work.?dirs?|models|artifacts"
+)
+_OUTPUT_FILES = _with_word(r"outputs?|results?|metrics|history|done|study")
+_WEIGHTS = _names(
+    r".*\.(pth?|ckpt|safetensors|distcp|keras|msgpack)(\.tar)?|.*(model|optimizer|weights).*\.(bin|pkl|h5|npz|zip)"
+)
 _SOURCE = _names(r".*\.(py|pyi|sh|so|ya?ml|toml)")
-_OUTPUT_OPTION = _with_word(r"o|out|outputs?|outdir|save|dest|log|logdir|export")
+_INPUT_OPTION = _with_word(r"init|pretrained|base|from|load|weights|teacher|input|data|dataset|file|name.or.path")
+_OUTPUT_OPTION = _names(r"-o|\d?>>?|(.*[^a-z])?(out|save|dest|export|log|resume|ckpt|checkpoint).*")
 
 
 def role_of(name: str, is_folder: bool) -> Role:
     """`name` is relative to the job's folder."""
-    path = PurePosixPath(name)
-    if _TOOLS.fullmatch(path.name):
+    *folders, last = _in_words(name).split("/")
+    if _TOOLS.fullmatch(last):
         return Role.CLUTTER
-    if _PRIVATE.fullmatch(path.name):
+    if _PRIVATE.fullmatch(last):
         return Role.PRIVATE
-    if any(map(_DATA.fullmatch, path.parts[:-1])) or (not is_folder and _SOURCE.fullmatch(path.name)):
+    if not is_folder and _SOURCE.fullmatch(last):
         return Role.INPUT
-    if (_LOG_FOLDERS if is_folder else _LOG_FILES).fullmatch(path.name):
-        return Role.CLUTTER
-    if (_OUTPUT_FOLDERS if is_folder else _OUTPUT_FILES).fullmatch(path.name) or _CHECKPOINTS.fullmatch(path.name):
+    if _CHECKPOINTS.fullmatch(last) and "pretrained" not in name:
         return Role.OUTPUT
-    is_trained = not is_folder and is_weights(name) and not _DATA.fullmatch(path.name)
-    return Role.OUTPUT if is_trained else Role.INPUT
+    if any(map(_DATA.fullmatch, folders)):
+        return Role.INPUT
+    if (_LOG_FOLDERS if is_folder else _LOG_FILES).fullmatch(last):
+        return Role.CLUTTER
+    if _DATA.fullmatch(last):
+        return Role.INPUT
+    if (_OUTPUT_FOLDERS if is_folder else _OUTPUT_FILES).fullmatch(last) or _PROGRESS.fullmatch(last):
+        return Role.OUTPUT
+    return Role.OUTPUT if not is_folder and is_weights(last) else Role.INPUT
 
 
 def is_weights(name: str) -> bool:
@@ -72,7 +84,17 @@ def holds_outputs(name: str, is_folder: bool) -> bool:
 
 def is_given_as_input(name: str, option: str) -> bool:
     """Whether a command names the path to read it, as in `--init models/base.pt`, and not to write or resume it."""
-    parts = PurePosixPath(name).parts
-    kinds = (_CHECKPOINTS, _OUTPUT_FOLDERS, _LOG_FOLDERS)
+    # A folder of models is as often one of downloads.
+    parts, option = [part for part in _in_words(name).split("/") if part != "models"], _in_words(option)
+    kinds = (_CHECKPOINTS, _PROGRESS, _OUTPUT_FOLDERS, _LOG_FOLDERS)
     is_a_runs = any(kind.fullmatch(part) for part in parts for kind in kinds)
-    return not (is_a_runs or _OUTPUT_OPTION.fullmatch(option) or _CHECKPOINTS.fullmatch(option))
+    return bool(_INPUT_OPTION.fullmatch(option)) and not (is_a_runs or is_given_as_output(option))
+
+
+def is_given_as_output(option: str) -> bool:
+    """Whether what follows this option, or this redirection, is written to."""
+    return bool(_OUTPUT_OPTION.fullmatch(_in_words(option)))
+
+
+def _in_words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)

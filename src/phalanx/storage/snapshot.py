@@ -5,11 +5,12 @@ import hashlib
 import io
 import itertools
 import os
+import re
 import stat
 import tarfile
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -24,6 +25,9 @@ MOST_FILES = 100_000
 _CACHED_FROM_FILES = 500
 _CACHE_LIFETIME = 14 * 86400
 _BUFFER = 64 * 1024
+_SOURCE = (".py", ".sh", ".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
+_MOST_SOURCES = 300
+_LARGEST_SOURCE = 256 * 1024
 _NEVER_CODE = {".git", ".hg", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".ipynb_checkpoints"}
 _ADVICE = "Name what is not code in .phalanxignore, and reach it with --link PATH."
 
@@ -49,6 +53,13 @@ class Snapshot:
     @property
     def size(self) -> int:
         return sum(self.files.values())
+
+    def sources(self, first: str | None = None) -> Iterator[tuple[str, str]]:
+        """Read `first`, then the code and the settings that are nearest to the top, less their comments."""
+        names = [name for name, size in self.files.items() if name.endswith(_SOURCE) and size <= _LARGEST_SOURCE]
+        for name in sorted(names, key=lambda name: (name != first, name.count("/")))[:_MOST_SOURCES]:
+            if os.access(self.root / name, os.R_OK):
+                yield name, re.sub(r"(^|\s)#.*", "", (self.root / name).read_text(errors="replace"))
 
     def children(self, folder: str) -> list[str]:
         names = (*self.folders, *self.files, *self.symlinks)

@@ -26,6 +26,8 @@ def adapt(command, config=(), **keys):
         ("python3 -m torch.distributed.launch t.py a", {}, 'python3 t.py --local-rank="$LOCAL_RANK" a', (1, 1)),
         ("cd /mnt && torchrun --nproc_per_node 2 t.py", {"nodes": 2}, "cd /mnt && python t.py", (2, 2)),
         ("X=1 torchrun t.py $X", {}, "X=1 python t.py $X", (1, 1)),
+        ("CUDA_VISIBLE_DEVICES=1 torchrun t.py", {}, "CUDA_VISIBLE_DEVICES=1 python t.py", (1, 1)),
+        ("timeout 1h uv run torchrun t.py", {"nodes": 2}, "timeout 1h uv run python t.py", (2, 1)),
         ("accelerate launch t.py", {"nodes": 2}, "python t.py", (2, None)),
         ("accelerate launch --multi_gpu --num_processes 8 t.py", {"nodes": 2}, "python t.py", (2, 4)),
         ("accelerate launch --num_machines 4 --num_processes 8 t.py", {}, "python t.py", (4, 2)),
@@ -54,7 +56,8 @@ def test_the_jobs_options_win_over_the_lines_with_a_warning():
         ("python prep.py && torchrun --standalone t.py", "python prep.py && torchrun {} t.py"),
         ("torchrun --numa-binding node --nnodes 2 t.py", "torchrun --numa-binding node {} t.py"),
         ("torchrun t.py | tee log", "torchrun {} t.py | tee log"),
-        ("torchrun a.py; torchrun b.py", "torchrun {0} a.py; torchrun {0} b.py"),
+        ("env MASTER_PORT=1 torchrun t.py", "env MASTER_PORT=1 torchrun {} t.py"),
+        ("R=$RANDOM; torchrun t.py $R", "R=$RANDOM; torchrun {} t.py $R"),
     ],
 )
 def test_any_other_line_runs_once_a_node_and_is_told_of_the_others(line, kept):
@@ -86,3 +89,15 @@ def test_a_line_for_each_node_that_has_its_own_layout_is_left_alone(line):
 )
 def test_a_launchers_name_as_an_argument_is_no_launcher(line):
     assert not commands.is_launcher(commands.to_arguments(line))
+
+
+def test_each_of_several_launchers_keeps_its_number_of_ranks():
+    spec = adapt("torchrun --nproc 1 a.py && torchrun --nproc 4 b.py").spec
+    told = f"torchrun {TORCHRUN_TOLD} --nproc_per_node"
+    assert (spec.command, spec.procs_per_node) == (f"{told}=1 a.py && {told}=4 b.py", 4)
+
+
+def test_a_file_that_is_named_after_cd_is_not_taken_for_one_in_this_folder():
+    spec, _, warnings = adapt("cd a && accelerate launch --config_file c.yaml t.py", {"num_processes": 4})
+    assert (spec.launcher, spec.procs_per_node) == ("node", None)
+    assert "c.yaml cannot be read beforehand" in warnings[0]

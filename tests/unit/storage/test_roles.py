@@ -4,11 +4,12 @@ from phalanx.storage import outside_paths, roles
 from phalanx.storage.roles import Role
 
 NAMES = {
-    Role.INPUT: "corpus/train.bin meta.pkl input.txt conf/local/default.yaml lib/ ops.cpython-311.so layout/ log_mel/ .cache/ "
-    "data/logs/ data/features.pt pretrained/model.safetensors best_config.yaml tokenizer.json token_ids.npy",
+    Role.INPUT: "corpus/train.bin meta.pkl input.txt conf/local/default.yaml lib/ ops.cpython-311.so layout/ log_mel/ "
+    ".cache/ data/logs/ data/features.pt pretrained/model.safetensors best_config.yaml tokenizer.json token_ids.npy",
     Role.OUTPUT: "checkpoints/ out/ out-small/ outputs/ runs/ results/ snapshot.pt last.ckpt model.pth step.txt "
-    "pytorch_model.bin state.json metrics.csv model_best.pth.tar",
-    Role.PRIVATE: ".env .env.local prod.env .envrc secrets.yaml aws_credentials.json server.pem hf_token.txt data/.env",
+    "pytorch_model.bin state.json metrics.csv model_best.pth.tar MyCheckpoints/ cache/ckpt/ models/ params.msgpack",
+    Role.PRIVATE: ".env .env.local .env-prod prod.env .envrc env.sh secrets.yaml aws_credentials.json server.pem "
+    "hf_token.json wandb_key.txt data/.env",
     Role.CLUTTER: ".idea/ .DS_Store .coverage old.log slurm-7.out logs/ lightning_logs/ wandb/ node_modules/ a.py~",
 }
 
@@ -25,6 +26,7 @@ def test_named_weights_are_an_input_unless_they_are_a_runs_or_are_to_be_written(
     assert not roles.is_given_as_input("server.log", "--log-file")
     assert not roles.is_given_as_input("models/base.pt", "--save_to")
     assert not roles.is_given_as_input("models/base.pt", "--resume")
+    assert not roles.is_given_as_input("mine", "--model_dir")
     assert not roles.is_given_as_input("out/base.pt", "--init-from")
 
 

@@ -21,6 +21,8 @@ def _before_event(event: str, arguments: tuple[Any, ...]) -> None:
     # Opening for update is left alone, since that is how numpy.memmap reads by default.
     if event == "open" and arguments[2] & (os.O_TRUNC | os.O_APPEND):
         _detach(arguments[0], keep_content=not arguments[2] & os.O_TRUNC)
+    elif event == "os.truncate":
+        _detach(arguments[0], keep_content=arguments[1] > 0)
 
 
 def _watch_torch_save(serialization: ModuleType) -> None:
@@ -40,11 +42,15 @@ def _detach(file: Any, keep_content: bool) -> None:
     if isinstance(file, int) or not os.path.islink(file) or "PHALANX_RUN_DIR" not in os.environ:
         return
     link, run = Path(os.fsdecode(file)), RunFolder(Path(os.environ["PHALANX_RUN_DIR"]))
-    job = run.launches()[-1].job()
+    launch = run.launches()[-1]
+    job, is_fetched = launch.job(), launch.request()["spec"].get("code")
     name = os.path.relpath(link.parent.resolve() / link.name, run.work_dir.resolve())
     # Another rank may be doing the same.
     with contextlib.suppress(OSError):
-        if name in job.links or os.readlink(link) != f"{job.source_dir}/{name}":
+        target = os.readlink(link)
+        # Code from another run has that run's links, to the folder that it came from.
+        is_ours = target == f"{job.source_dir}/{name}" or (is_fetched and target.endswith(f"/{name}"))
+        if name in job.links or not is_ours:
             return
         if not keep_content:
             link.unlink()

@@ -96,7 +96,7 @@ def for_command(env: Env, launch: Launch, job: Job, topology: Topology, node: in
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(launch.runtime_dir), env.get("PYTHONPATH")]))
     if job.source_dir and not job.in_place:
         env["PHALANX_SOURCE_DIR"] = job.source_dir
-    if job.source_dir in job.linked_inputs:
+    if job.linked_inputs:
         env["PHALANX_LINKS_TO_SOURCE"] = "1"
     if job.datasets:
         env["PHALANX_DATASETS"] = json.dumps(job.datasets)
