@@ -45,7 +45,7 @@ def create_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
             settings = {"allow_interspersed_args": False}
             app.command(cls=module.RunCommand, context_settings=settings, no_args_is_help=True)(module.run)
         elif name == "import":
-            app.command(name)(module.import_script)
+            app.command(name, context_settings={"ignore_unknown_options": True})(module.import_script)
         elif hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
