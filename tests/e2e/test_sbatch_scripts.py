@@ -1,6 +1,9 @@
 """Running and importing batch scripts, and naming targets, with no cluster at hand."""
 
 import json
+import os
+import re
+import sys
 
 import pytest
 
@@ -38,11 +41,51 @@ def test_an_imported_script_plans_as_the_script_does(user):
 
 
 def test_a_script_that_would_lose_a_step_is_imported_but_not_run(user):
-    script = user.write("s.sbatch", SCRIPT + "    rsync -a out /keep")
+    script = user.write("s.sbatch", SCRIPT + "    sbatch next.sh")
     assert "not translated: s.sbatch, line 8" in user.phalanx("import", script).stderr
     said = user.refused("run", script)
     assert ("s.sbatch, line 8" in said, "--as-is" in said) == (True, True)
     assert "--as-is changes nothing" in user.refused("run", "--as-is", "--nodes", 3, script)
+
+
+def test_import_takes_the_scripts_options_without_a_double_dash(user):
+    imported = user.phalanx("import", user.write("s.sh", SCRIPT), "a", "--b", "-lr=1", "--json", "--", "--nodes")
+    assert json.loads(imported.stdout)["job"]["command"].endswith(" a --b -lr=1 --nodes")
+
+
+def test_a_clusters_script_runs_here_in_the_folders_own_environment(user):
+    script = """
+        #SBATCH -N 2 --gres gpu:2
+        source ~/no-such/.bashrc
+        source /no-such/init/bash
+        ml gcc
+        scontrol update JobId=$SLURM_JOB_ID Comment=started
+        export ALL=$(scontrol show hostnames)
+        source own/bin/activate
+        OUT=out-$(date +%N)-$RANDOM
+        WORLD_SIZE=$((SLURM_NNODES * 2))
+        srun bash -c "accelerate launch --num_machines 2 --num_processes $WORLD_SIZE t.py $OUT $WORLD_SIZE"
+    """
+    user.write("own/bin/activate", "export OWN=entered")
+    user.write(".gitignore", "own/")
+    os.symlink(sys.executable, user.project / "own/bin/python")
+    user.write("t.py", "import os, sys; print('saw', os.environ['WORLD_SIZE'], os.environ['OWN'], *sys.argv[1:])")
+    seen = user.run(user.write("s.sbatch", script), "--cpu", "--no-preload").printed(r"saw (.*)")
+    assert (len(seen), len(set(seen))) == (4, 1)
+    assert re.fullmatch(r"4 entered out-\d+-\d+ 4", seen[0])
+
+
+@pytest.mark.parametrize(("training", "after", "code", "runs"), [(0, 0, 0, 1), (0, 3, 3, 1), (4, 0, 4, 0)])
+def test_what_follows_the_training_runs_once_and_only_after_success(user, training, after, code, runs):
+    script = f"""
+        #SBATCH -N 2 --ntasks-per-node 2
+        srun sh -c 'touch done-$SLURM_PROCID; exit {training}'
+        echo after done-* > seen
+        cat seen
+        test {after} = 0 || exit {after}
+    """
+    job = user.run(user.write("s.sbatch", script), "--max-restarts", runs, code=code)
+    assert job.printed(r"after (done.*)") == ["done-0 done-1 done-2 done-3"] * runs
 
 
 def test_a_targets_defaults_fill_what_the_job_leaves_open(user):

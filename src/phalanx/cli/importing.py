@@ -27,19 +27,24 @@ def import_script(
     if as_json:
         listed = [{"line": note.line or None, "kind": note.severity.value, "text": note.text} for note in said]
         return terminal.print_json({"job": values, "notes": listed})
-    print(jobfile.dump(values), end="")
+    sys.stdout.buffer.write(jobfile.dump(values).encode())  # A job file is UTF-8, whatever the locale.
     sys.stdout.flush()
     for note in said:
         terminal.notice(f"{note.severity.value}: {notes.where(note.line)}: {note.text}")
     return None
 
 
-def translate_to_run(words: list[str], nodes: int | None) -> Json:
-    """Translate a script for `run`, which refuses it if a part would be lost."""
+def translate_to_run(words: list[str], nodes: int | None, env: list[str] | None = None, on: str | None = None) -> Json:
+    """Translate a script for `run`, which refuses it if a part would be lost. The last three are `run`'s options."""
+    from phalanx.backends import targets
     from phalanx.compat.sbatch.notes import Severity
     from phalanx.compat.sbatch.translate import translate
 
-    values, notes = translate(Path(words[0]), words[1:], nodes)
+    # This machine's folders say nothing of another's.
+    is_remote = on and targets.find(on).place.is_remote
+    unknown = dict.fromkeys(("HOME", "PWD", "HF_HOME") if is_remote else ())
+    given = dict(each.partition("=")[::2] for each in env or [])
+    values, notes = translate(Path(words[0]), words[1:], nodes, unknown | given)
     for note in notes.of(Severity.UNTRANSLATED):
         raise notes.refusal(note.line, note.text)
     for note in notes.of(Severity.SUSPECT):

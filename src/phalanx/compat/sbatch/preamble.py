@@ -4,18 +4,21 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from phalanx.agent.node.environment import PER_RANK, RESERVED
-from phalanx.compat.sbatch import body
-from phalanx.compat.sbatch.body import Step
-from phalanx.compat.sbatch.launch_line import LAUNCHER, LaunchLine, as_environment
+from phalanx.agent.node.environment import RESERVED
+from phalanx.compat.sbatch import body, container, statements
+from phalanx.compat.sbatch.body import Body, Step
+from phalanx.compat.sbatch.expansion import HEAD, Expander, is_literal
+from phalanx.compat.sbatch.launch_line import LaunchLine, as_environment
 from phalanx.compat.sbatch.notes import Notes
 from phalanx.job import shell
 
-_DIFFERS_BY_NODE = re.compile(r"(\$\(|`)\s*(?:\S*[=/]\S*?\s*)?(date|mktemp|uuidgen|shuf)\b|\$\{?(RANDOM|\$)")
+_DIFFERS_EACH_TIME = re.compile(r"(\$\(|`)\s*(?:\S*[=/]\S*?\s*)?(date|mktemp|uuidgen|shuf)\b|\$\{?(S?RANDOM|\$)")
+_OWN_NAME = re.compile(r"(\$\(|`)\s*hostname\b|\$\{?(HOSTNAME|SLURMD_NODENAME)\b")
 _TO_SUBMIT_DIR = re.compile(r'cd "?\$\{?SLURM_SUBMIT_DIR(:-[^}]*)?\}?"?/?( *\|\|.*)?')
+_STARTUP_FILE = re.compile(r"(source|\.) \S*(bashrc|bash_profile|[./]profile)\"?")
+_OF_THE_CLUSTER = re.compile(r"(module|ml|scontrol)\b.*|(source|\.) \S*(/init/|modules|lmod)\S*", re.IGNORECASE)
 _SEARCH = {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "MODULEPATH"}
 _ONLY_SIGNALS = {"kill", "pkill", "wait", "exit", "sleep", "scontrol", "sbatch", "echo", "date", "printf", "return"}
-_FOLDER = "PHALANX_START_IN"
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Preamble:
     setup: list[str] = field(default_factory=list)
     in_each_rank: list[str] = field(default_factory=list)
     """Commands whose effect is no variable, and so does not outlast the set-up's shell."""
+    changes: set[str] = field(default_factory=set)
+    """The variables that the set-up may change."""
     lines: dict[str, int] = field(default_factory=dict)
     """Where each of `env` was set."""
     requeues: bool = False
@@ -34,147 +39,216 @@ class Preamble:
 
 def leaves_environments_alone(steps: list[Step]) -> bool:
     """Whether none of these steps could change where an environment is found."""
-    texts = (shell.text_of(step.node) for step in steps if step.words[:2] != ["module", "load"])
+    texts = (step.text for step in steps if step.words[:2] != ["module", "load"])
     return not any(re.search(r"conda|mamba|\bPATH=|\bsource\b|bashrc|\bmodule\b", text, re.I) for text in texts)
 
 
-def translate(steps: list[Step], command: str, launch: LaunchLine, nodes: int, start_in: str | None) -> Preamble:
-    command_line, expander, notes = launch.line, launch.expander, launch.notes
-    result = Preamble(setup=[f"cd {expander.source([start_in])}"] if start_in else [])
-    changes_folder, may_move = bool(start_in), not start_in
-    _check_same_on_every_node(command, command_line, notes)
-    if re.search(r"\$\{\w+\[", command):
-        notes.untranslated(command_line, "this uses an array that is not known before it runs")
-    for trap in (step for step in steps if step.words[:1] == ["trap"]):
-        result.requeues |= _read_trap(trap, steps, notes)
-    # Only a launcher's ranks get it from Phalanx. A script that spawns its own workers needs its own.
-    own = {"WORLD_SIZE"} if launch.launcher == "node" and not LAUNCHER.search(command) else set()
-    for step in _needed(steps, shell.variables_in(command), own, notes):
-        text, line = shell.text_of(step.node), shell.line_of(step.node)
-        if step.values and step.values.keys() <= own:
-            result.in_each_rank.append(text)
+def translate(script: Body, used: set[str], exports: set[str], launch: LaunchLine, nodes: int) -> Preamble:
+    """`used` are the variables and functions that later commands name. `exports` are those that ranks may read."""
+    result, notes = Preamble(), launch.notes
+    for trap in (step for step in script.before if step.words[:1] == ["trap"]):
+        result.requeues |= _read_trap(trap, script.before, notes)
+    steps, used = _needed(script.before, used, exports, notes)
+    is_inside = launch.container is not None and not launch.container.holds_script
+    may_move, is_lenient = True, False
+    for index, step in enumerate(steps):
+        if is_inside and (container.checks_for_image(step) or step.text == "module purge"):
             continue
-        if nodes > 1 and step.values and re.search(r"(\$\(|`)\s*hostname\b|\$\{?HOSTNAME\b", text):
-            notes.untranslated(line, "as set-up, this would give each node its own name. Use $MASTER_ADDR for node 0")
-        if may_move and _move_to_keys(step, result, expander):
+        if may_move and _move_to_keys(step, result, script.expander, exports):
             continue
-        _check_same_on_every_node(text, line, notes)
-        programs = set(body.programs(step.node))
-        if programs == {"ulimit"} or programs == {"umask"}:
-            result.in_each_rank.append(f"{text} || true")
+        is_for_one_node = body.runs_one_task(step) or (step.program != "srun" and _changes_files(step))
+        if body.handles_files(step) or body.runs_one_task(step) or launch.is_one_task:
+            step = body.without_srun(step)
+        if is_inside and container.needs_the_host(step):
+            text = "would run inside the container, where files and programs differ. Do that before submitting"
+            notes.untranslated(step.line, f"`{statements.first_line(step.node)}` {text}")
+        programs = set(statements.programs(step.node))
+        if programs in ({"ulimit"}, {"umask"}):
+            result.in_each_rank.append(f"{step.text} || true")
+            used |= shell.variables_in(step.text)
             continue
-        if programs & {"srun", "sbatch", "shift", "getopts"} or re.search(r"\bexit( 0)?\s*($|[;}\n])", text):
-            notes.untranslated(line, f"`{text.partition(chr(10))[0]}` cannot run as set-up, once on every node")
-        if re.search(r"\$\{?[\d@*]", text) and step.node.type != "function_definition" and "awk" not in text:
-            text = f"set -- {expander.source(expander.known['@'])}\n{text}"
-        if used := shell.variables_in(text) & PER_RANK:
-            notes.untranslated(line, f"{min(used)} is not known yet during set-up")
-        if programs & {"cd", "pushd"}:
-            changes_folder = True
-            notes.suspect(line, "the ranks start where this leads; code outside the current folder is not frozen")
-        if "rm" in programs:
-            notes.suspect(line, "set-up runs on every node and again after a requeue, and so does this rm")
-        if "scontrol" in programs:
-            notes.suspect(line, "scontrol is kept in the set-up, which so works only on Slurm")
-        if any(program.startswith("python") for program in programs) and not step.values:
-            notes.suspect(line, "this is kept in the set-up, which runs on every node and again after a requeue")
-        in_background = step.node.next_sibling is not None and step.node.next_sibling.type == "&"
-        if in_background and body.may_train(step) and "tensorboard" not in text:
-            notes.untranslated(line, "nothing would wait for this background command, or see it fail. Make it a run")
-        result.setup.append(re.sub(r"^mkdir (?!-p)", "mkdir -p ", text) + (" &" if in_background else ""))
-        may_move = may_move and programs == {"mkdir"} and "$" not in text
-    if changes_folder:
-        result.setup.append(f"export {_FOLDER}=$PWD")
-        result.in_each_rank.append(f'cd "${_FOLDER}"')
-    if result.setup and shell.variables_in(" ".join([command, *result.in_each_rank])) - RESERVED - {_FOLDER}:
-        result.setup.insert(0, "set -a")
+        _check(step, nodes, notes)
+        if _may_fail(step, steps[index + 1 :], script) != is_lenient and (programs or "$?" not in step.text):
+            is_lenient = not is_lenient
+            result.setup.append("set +e" if is_lenient else "set -e")
+        if _is_own_venv(step, steps[:index]) and not (result.environment or "PWD" in result.changes):
+            _move_to_keys(step, result, script.expander, exports)
+            # The folder's copy has no such environment. It is entered again here, since order decides the PATH.
+            result.setup.insert(0, "PHALANX_VENV=${VIRTUAL_ENV-}")
+            result.setup.append('[ -z "$PHALANX_VENV" ] || source "$PHALANX_VENV/bin/activate"')
+        elif is_for_one_node and nodes > 1 and not is_lenient:  # As under sbatch, where no other node runs the script.
+            result.setup.append(f'if [ "$SLURM_NODEID" = 0 ]; then\n{_as_set_up(step, used, notes)}\nfi')
+        else:
+            result.setup.append(_as_set_up(step, used, notes))
+        result.changes |= step.changes
+        may_move = may_move and programs == {"mkdir"} and "$" not in step.text
+    has_pipe = any(node.type == "pipeline" for step in steps for node in shell.walk(step.node))
+    if has_pipe and not script.sets("", "pipefail"):
+        result.setup.insert(0, "set +o pipefail")
     return result
 
 
-def _check_same_on_every_node(text: str, line: int, notes: Notes) -> None:
-    if found := _DIFFERS_BY_NODE.search(text):
+def _changes_files(step: Step) -> bool:
+    """Whether it surely acts on files alone, and leaves the shell as it was."""
+    acting = [each for each in statements.commands(step.node) if not statements.prints(each)]
+    programs = statements.HANDLES_FILES - {"mkdir"} | {"git", "wget", "curl", "sed", "tee"}
+    is_known = all(statements.runs_script(each) or each.partition(" ")[0] in programs for each in acting)
+    return is_known and not step.changes and step.node.type != "function_definition"
+
+
+def _may_fail(step: Step, later: list[Step], script: Body) -> bool:
+    """Set-up stops at a failure, except where the script counts on going on: it asks for a value, or tests `$?`."""
+    asks = "$(" in step.text.replace("$((", "") or "`" in step.text
+    if step.is_capture:
+        return asks
+    is_tested = any("$?" in each.text for each in [step, *later[:1]])
+    is_expected = is_tested or step.program == "shift" or _STARTUP_FILE.fullmatch(step.text)
+    return bool(is_expected or (asks and statements.only_assigns(step.node))) and not script.sets("e", "errexit")
+
+
+def _check(step: Step, nodes: int, notes: Notes) -> None:
+    """Note what goes wrong, or may, when a statement runs on every node and again after a requeue."""
+    text, line, programs = step.text, step.line, set(statements.programs(step.node))
+    starts_jobs = any(re.match(r"(srun|sbatch) ", each) for each in statements.commands(step.node))
+    if starts_jobs or re.search(r"(?<!\|\| )\bexit\s*($|[;}\n])|\bexit 0\b", text):
+        notes.untranslated(line, f"`{statements.first_line(step.node)}` cannot run as set-up, once on every node")
+    if names := shell.variables_in(text) & HEAD:
+        notes.untranslated(line, f"{min(names)} is not known yet during set-up")
+    if nodes > 1 and step.changes and _OWN_NAME.search(text) and step.value is not None:
+        notes.untranslated(line, "as set-up, this would give each node its own name. Use $MASTER_ADDR for node 0")
+    if "PWD" in step.changes:
+        notes.suspect(line, "the ranks start where this leads; code outside the current folder is not frozen")
+    if "PATH" in step.changes and re.search(r"[=:\"](\./|\$\{?PWD\}?/|\$\(pwd\)/)?\.?\w*env/bin", text):
+        notes.suspect(line, "the folder's copy has no environment; give it with --environment, or source its activate")
+    if "rm" in programs:
+        notes.suspect(line, "set-up runs again after a requeue or a resume, and so does this rm")
+    if any(map(statements.runs_script, statements.commands(step.node))):
+        notes.suspect(line, "this is kept in the set-up, which runs again after a requeue or a resume")
+    if step.in_background and body.may_train(step) and "tensorboard" not in text:
+        notes.untranslated(line, "nothing would wait for this background command, or see it fail. Make it a run")
+
+
+def _as_set_up(step: Step, used: set[str], notes: Notes) -> str:
+    # Another node, or an earlier allocation, may have been there before.
+    text = re.sub(r"^mkdir (?!-p)", "mkdir -p ", re.sub(r"^rm (?!-\w*f)", "rm -f ", step.text))
+    if step.in_background:
+        return f"{text} &"
+    found = _DIFFERS_EACH_TIME.search(text)
+    if found and step.changes and statements.only_assigns(step.node) and found[2] != "mktemp":
+        names = " ".join(sorted(step.changes))
+        file = f'"$PHALANX_RUN_DIR/batch-line-{step.line}-{min(step.changes)}"'
+        notes.replaced(step.line, f"{found[2] or found[3]}: node 0 takes it once, for all nodes, restarts and resumes")
+        take = f"{text}\ndeclare -p {names} >{file} 2>/dev/null || true"
+        return f'if [ "$SLURM_NODEID" = 0 ] && [ ! -e {file} ]; then\n{take}\nfi\nsource {file} || exit'
+    if found and step.changes:
         what = found[2] or f"${found[3]}"
-        notes.untranslated(line, f"{what} would give each node and each restart its own value. Use $PHALANX_RUN_ID")
+        notes.untranslated(
+            step.line, f"{what} would give each node and each restart its own value. Use $PHALANX_RUN_ID"
+        )
+    commands = list(statements.commands(step.node))
+    if step.changes & used and any(each.startswith("scontrol show") for each in commands):
+        notes.suspect(step.line, "scontrol is kept in the set-up, which so works only on Slurm")
+        return f': "${{SLURM_JOB_NODELIST:?line {step.line} asks scontrol for nodes, which needs Slurm}}"\n{text}'
+    is_optional = all(_OF_THE_CLUSTER.fullmatch(each) or statements.prints(each) for each in commands)
+    if any(map(_OF_THE_CLUSTER.fullmatch, commands)) and (is_optional or "scontrol" in text):
+        # Away from the cluster, its modules and its scheduler are missing.
+        whole = text if step.node.type == "command" else f"{{ {text}\n}}"
+        return f'{whole} || [ -z "${{SLURM_JOB_NODELIST-}}" ]'
+    return text
 
 
 def _read_trap(trap: Step, steps: list[Step], notes: Notes) -> bool:
     """Note what becomes of a trap, and return whether it queues the job again."""
-    handler = shell.parse(" ".join(trap.words[1:2]))
-    functions = [step.node for step in steps if step.node.type == "function_definition"]
-    by_name = {shell.text_of(each.named_children[0]): each for each in functions}
-    called = {name: each for name, each in by_name.items() if name in body.programs(handler)}
-    programs = {name for each in (handler, *called.values()) for name in body.programs(each)} - called.keys() - {"-"}
-    line = shell.line_of(trap.node)
+    defined = body.functions(steps)
+    nodes = body.with_called(shell.parse(" ".join(trap.words[1:2])), defined)
+    programs = {name for each in nodes for name in statements.programs(each)} - defined.keys() - {"-"}
     if others := sorted(programs - _ONLY_SIGNALS - {"rm"}):
-        notes.untranslated(line, f"the trap would not run, and nor would its {others[0]}. Do that in the training")
+        notes.untranslated(trap.line, f"the trap would not run, and nor would its {others[0]}. Do that in the training")
     elif "rm" in programs:
-        notes.suspect(line, "the trap does not run, so what it would remove stays")
+        notes.suspect(trap.line, "the trap does not run, so what it would remove stays")
     else:
-        notes.replaced(line, "trap: Phalanx passes signals to the ranks, and requeues")
+        notes.replaced(trap.line, "trap: Phalanx passes signals to the ranks, and requeues")
     return bool(programs & {"scontrol", "sbatch"})
 
 
-def _needed(steps: list[Step], used: set[str], own: set[str], notes: Notes) -> list[Step]:
-    """Pick the steps to keep. It goes backwards, so that what fed only a dropped rendezvous is dropped with it."""
-    kept = []
-    called: set[str] = set()
-    unseen_code_follows = False
-    exports_all = any(re.fullmatch(r"set -\w*a\w*|set -o allexport", " ".join(step.words)) for step in steps)
-    for step in reversed(steps):
-        node, text, line = step.node, shell.text_of(step.node), shell.line_of(step.node)
-        names = {name.partition("[")[0] for name in step.values}
-        exports = text.startswith(("export", "declare -x")) or exports_all
-        exported_later = {shell.text_of(each) for each in node.named_children if each.type == "variable_name"}
-        if node.type == "function_definition":
-            is_needed = shell.text_of(node.named_children[0]) in called
-        elif (names or exported_later) and (names or exported_later) <= RESERVED - own:
+def _needed(steps: list[Step], used: set[str], exports: set[str], notes: Notes) -> tuple[list[Step], set[str]]:
+    """Pick the steps to keep, and find all that they read.
+
+    It goes backwards, so that what fed only a dropped rendezvous is dropped with it.
+    """
+    kept: list[Step] = []
+    used, unseen_code_follows = set(used), False
+    first_unseen = next((at for at, step in enumerate(steps) if statements.runs_unseen_code(step.node)), len(steps))
+    rendezvous = set(HEAD)
+    for step in steps:
+        if re.search(r"\b(srun|scontrol|hostname)\b", step.text) or shell.variables_in(step.text) & rendezvous:
+            rendezvous |= step.changes
+    moves = [step for step in steps if "PWD" in step.changes]
+    for index, step in reversed(list(enumerate(steps))):
+        node, text = step.node, step.text
+        following = next((each for each in steps[index + 1 :] if not each.is_capture), None)
+        if step.is_capture:
+            is_needed = bool(step.changes & used)
+        elif kept and following is kept[-1] and "$?" in following.text:
+            is_needed = True
+        elif node.type == "function_definition":
+            is_needed = shell.text_of(node.named_children[0]) in used
+        elif step.changes and step.changes <= HEAD:
             is_needed = False
-            if names & used & {"RANK", "LOCAL_RANK"} and not re.search("SLURM|OMPI|PMI", text):
-                notes.untranslated(line, f"each rank gets its own {min(names)} from Phalanx. Rename this variable")
-            notes.replaced(line, f"{', '.join(sorted(names or exported_later))}: Phalanx sets that for each rank")
-        elif names:
-            is_rendezvous = {"srun", "scontrol"} & set(body.programs(node)) or LAUNCHER.search(text.replace('"', " "))
-            # A search path is exported already, and a sourced file may read anything.
-            is_read = names & (used | _SEARCH) or unseen_code_follows
-            is_needed = bool(names & used) or (not is_rendezvous and bool(exports or is_read))
-        elif step.words[:1] == ["trap"]:
-            is_needed = False
+        elif step.changes and statements.only_assigns(node):
+            # A sourced file may read anything, or have exported it.
+            may_be_exported = index > first_unseen and step.value is not None and all(map(is_literal, step.value))
+            may_be_read = (unseen_code_follows or may_be_exported) and not step.changes & rendezvous
+            is_needed = bool(step.changes & (used | exports | _SEARCH)) or may_be_read
+        elif re.match(r"set ([-+][a-z]|-o)", text):
+            is_needed = bool(re.search(r" [-+]([a-z]*a[a-z]*\b|o allexport)", text))
         else:
-            is_needed = not (
-                body.only_prints(node) or _TO_SUBMIT_DIR.fullmatch(text) or re.match(r"set [-+][a-z]", text)
-            )
+            stays = _TO_SUBMIT_DIR.fullmatch(text) and moves[:1] == [step]
+            is_needed = not (step.words[:1] == ["trap"] or statements.only_prints(node) or stays)
         if is_needed:
             kept.append(step)
-            used = used | shell.variables_in(text) | (exported_later if node.type == "declaration_command" else set())
-            called.update(body.programs(node))
-            unseen_code_follows |= body.runs_unseen_code(node)
-    return kept[::-1]
+            used |= shell.variables_in(text) | set(statements.programs(node))
+            unseen_code_follows |= statements.runs_unseen_code(node)
+        elif ours := sorted(step.changes & RESERVED):
+            notes.replaced(step.line, f"{', '.join(ours)}: Phalanx sets that for each rank")
+    return kept[::-1], used
 
 
-def _move_to_keys(step: Step, result: Preamble, expander: shell.Expander) -> bool:
+def _is_own_venv(step: Step, earlier: list[Step]) -> bool:
+    """Whether it activates an environment in the user's folder, which the script has not made itself."""
+    if step.node.type != "command" or not (prefix := _activated_prefix(step.words)):
+        return False
+    makes = re.compile(rf"\b(venv|virtualenv|uv|poetry|make|cp|tar)\b|{re.escape(os.path.basename(prefix))}")
+    commands = (command for each in earlier for command in statements.commands(each.node))
+    is_made = any(makes.search(command) or statements.runs_script(command) for command in commands)
+    return is_literal(prefix) and not os.path.isabs(prefix) and not is_made
+
+
+def _activated_prefix(words: list[str]) -> str | None:
+    if len(words) != 2 or words[0] not in ("source", ".") or not words[1].endswith("/bin/activate"):
+        return None
+    prefix = words[1].removesuffix("/bin/activate")
+    is_installation = re.search(r"conda\d?$|forge\d?$", prefix)
+    return None if is_installation else prefix if "/" in prefix else os.path.join(".", prefix)
+
+
+def _move_to_keys(step: Step, result: Preamble, expander: Expander, exports: set[str]) -> bool:
     """Turn a step into a job's key, if it can be. Keys take effect in the order: variables, modules, environment."""
     words = step.words if step.node.type == "command" else []
-    if step.values and shell.text_of(step.node).startswith("export"):
-        values = {name: value for name, value in step.values.items() if name not in RESERVED}
-        is_plain_text = all(len(value) == 1 and shell.is_literal(value[0]) for value in values.values())
-        if not is_plain_text or len(step.values) != len(step.node.named_children) or values.keys() & _SEARCH:
+    if step.value is not None:
+        is_plain_text = len(step.value) == 1 and is_literal(step.value[0]) and not re.search(r"=\(", step.text)
+        if not (is_plain_text and step.changes <= exports - _SEARCH and len(step.changes) == 1):
             return False
-        result.env |= {name: value[0] for name, value in values.items()}
-        result.lines |= dict.fromkeys(values, shell.line_of(step.node))
+        result.env |= dict.fromkeys(step.changes, step.value[0])
+        result.lines |= dict.fromkeys(step.changes, step.line)
         return True
     if result.environment:
         return False
     modules = words[2:] if words[:2] in (["module", "load"], ["module", "add"], ["ml", "load"]) else []
-    if modules and all(shell.is_literal(name) and not name.startswith("-") for name in modules):
+    if modules and all(is_literal(name) and not name.startswith("-") for name in modules):
         result.modules += modules
         return True
-    name = None
-    if len(words) == 3 and words[0] in ("conda", "mamba", "micromamba", "source") and words[1] == "activate":
-        name = words[2]
-    elif len(words) == 2 and words[0] in ("source", ".") and words[1].endswith("/bin/activate"):
-        prefix = words[1].removesuffix("/bin/activate")
-        is_installation = re.search(r"conda\d?$|forge\d?$", prefix)
-        if not is_installation:
-            name = prefix if "/" in prefix else os.path.join(".", prefix)
+    is_named = len(words) == 3 and words[0] in ("conda", "mamba", "micromamba", "source") and words[1] == "activate"
+    name = words[2] if is_named else _activated_prefix(words)
     result.environment = as_environment(expander, name) if name else None
     return result.environment is not None

@@ -32,15 +32,31 @@ class Layout:
     def cpus_for_each(self, ranks: int) -> int | None:
         return self.cpus_per_node and max(1, self.cpus_per_node // ranks)
 
+    def variables(self) -> dict[str, str]:
+        """Give the counts that a batch script finds in its environment."""
+        counts = {
+            **dict.fromkeys(("NNODES", "JOB_NUM_NODES"), self.nodes),
+            **dict.fromkeys(("NTASKS", "NPROCS"), self.nodes * self.tasks_per_node),
+            **dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), self.gpus_per_node),
+            "NTASKS_PER_NODE": self.tasks_per_node,
+            "GPUS": self.nodes * self.gpus_per_node,
+            "GPUS_PER_TASK": self.gpus_per_node // self.tasks_per_node,
+            "CPUS_PER_TASK": self.cpus_for_each(self.tasks_per_node),
+        }
+        return {f"SLURM_{name}": str(count) for name, count in counts.items() if count}
+
 
 class Resources:
     def __init__(self, directives: dict[str, Directive], notes: Notes) -> None:
         self._given = directives
         self.notes = notes
 
-    def layout(self, nodes_given: int | None) -> Layout:
-        """`nodes_given` is the command line's, for a script that leaves the count to it."""
-        nodes = self._nodes(nodes_given)
+    def layout(self, nodes_given: int | None, has_srun: bool = True) -> Layout:
+        """`nodes_given` is the command line's, for a script that leaves the count to it.
+
+        Without srun no task is started, and their number only says how many CPUs are wanted.
+        """
+        nodes = self._nodes(nodes_given if has_srun else nodes_given or 1)
         tasks = self._common_count(
             "tasks a node",
             {"ntasks-per-node": self._count("ntasks-per-node"), "ntasks": self._per_node("ntasks", nodes)},
@@ -49,10 +65,12 @@ class Resources:
         if per_gpu := self._count("ntasks-per-gpu"):
             tasks = self._common_count("tasks a node", {"ntasks-per-node": tasks, "ntasks-per-gpu": per_gpu * gpus})
         tasks = tasks or 1
-        if 0 < gpus < tasks:
+        if 0 < gpus < tasks and has_srun:
             line = self._line("ntasks-per-node", "ntasks")
             raise self.notes.refusal(line, f"{tasks} tasks a node cannot each have one of {counted(gpus, 'GPU')}")
         cpus = self._amount_per_node({"cpus-per-task": tasks, "cpus-per-gpu": gpus}, _positive)
+        if not has_srun and tasks > 1:
+            cpus = cpus or tasks
         memory = self._amount_per_node({"mem": 1, "mem-per-cpu": cpus or tasks, "mem-per-gpu": gpus}, units.megabytes)
         return Layout(nodes, tasks, gpus, gpu_type, cpus, None if memory is None else units.format_memory(memory))
 
@@ -77,7 +95,7 @@ class Resources:
             elif advice:
                 self.notes.untranslated(line, f"--{name} has no counterpart: {advice}")
             elif name.startswith("container"):
-                self.notes.untranslated(line, f"--{name}: containers are not supported")
+                self.notes.untranslated(line, f"--{name} has no counterpart. Use --image")
             else:
                 passed_on.append(sbatch_options.as_argument(name, value))
         if passed_on:

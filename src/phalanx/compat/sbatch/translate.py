@@ -1,20 +1,27 @@
 """Turns a batch script into the keys of a job."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from phalanx.agent.node.command import is_python
 from phalanx.agent.node.environment import RESERVED
-from phalanx.compat.sbatch import body, header, preamble
+from phalanx.compat.sbatch import body, container, epilogue, handover, header, preamble, statements
+from phalanx.compat.sbatch.body import Body
+from phalanx.compat.sbatch.expansion import HEAD, Expander, is_literal
 from phalanx.compat.sbatch.launch_line import LaunchLine
 from phalanx.compat.sbatch.notes import Notes
-from phalanx.compat.sbatch.resources import Resources
+from phalanx.compat.sbatch.resources import Layout, Resources
+from phalanx.errors import PhalanxError
 from phalanx.job import shell
 from phalanx.record.files import Json
 from phalanx.record.words import counted
 
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 
 
@@ -23,37 +30,95 @@ class Translation(NamedTuple):
     notes: Notes
 
 
-def translate(path: Path, arguments: Sequence[str] = (), nodes: int | None = None) -> Translation:
-    notes, expander = Notes(str(path)), shell.Expander(arguments)
+def translate(
+    path: Path, arguments: Sequence[str] = (), nodes: int | None = None, env: Mapping[str, str | None] | None = None
+) -> Translation:
+    """`nodes` and `env` are the command line's. None in `env` marks a variable that cannot be known from here."""
+    notes = Notes(str(path))
     head = header.read(header.load(path, notes), notes)
-    if is_python([head.interpreter]):
-        script = body.Body([], ["python", str(path), *arguments], 1)
-    elif os.path.basename(head.interpreter) in _SHELLS:
-        script = body.read(head.body, expander, notes)
-    else:
-        text = f"only sh, bash and Python scripts can be translated, and this is for {head.interpreter}"
-        raise notes.refusal(1, text)
-    line = LaunchLine(list(script.words), script.line, expander, notes)
-    resources = Resources(line.take_srun(head.directives), notes)
-    layout = resources.layout(nodes)
-    line.take_launcher(layout, may_take_environment=preamble.leaves_environments_alone(script.before))
+    of_header = None
+    with contextlib.suppress(PhalanxError):  # srun's options may yet complete it.
+        of_header = Resources(head.directives, Notes("")).layout(nodes)
+    counts = of_header.variables() if of_header else {}
+    inherited = {name: value for name, value in os.environ.items() if name not in RESERVED and "SLURM" not in name}
+    start = {**inherited, "PWD": os.getcwd(), **(env or {}), **counts}
+    start["SLURM_SUBMIT_DIR"] = start["PWD"]
+    try:
+        script = _read(head, path, arguments, start, notes)
+        return Translation(_keys(script, head, nodes, of_header, arguments, notes), notes)
+    except RecursionError:
+        raise notes.refusal(0, "its commands are nested too deeply to be read") from None
 
-    # A variable before the command is set for it alone, and may differ from task to task.
-    own = {name: value for name, value in line.env.items() if name not in RESERVED}
-    late = [f"{name}={expander.source([value])}" for name, value in own.items() if not shell.is_literal(value)]
-    command = " ".join([*late, expander.source(line.words)])
-    start_in = head.directives["chdir"].value if "chdir" in head.directives else None
-    before = preamble.translate(script.before, command, line, layout.nodes, start_in)
-    env = before.env | {name: value for name, value in own.items() if shell.is_literal(value)}
-    procs = line.procs_per_node or layout.gpus_per_node or 1
-    cpus_per_proc = layout.cpus_for_each(procs)
-    _check_variables(env, before.lines, cpus_per_proc, layout.gpus_per_node, notes)
+
+def _read(
+    head: header.Header, path: Path, arguments: Sequence[str], start: Mapping[str, str | None], notes: Notes
+) -> Body:
+    text = head.body
+    if is_python([head.interpreter]):
+        text = f'python {shlex.quote(str(path))} "$@"'
+    elif os.path.basename(head.interpreter) not in _SHELLS:
+        reason = f"only sh, bash and Python scripts can be translated, and this is for {head.interpreter}"
+        raise notes.refusal(1, reason)
+    folder = head.directives["chdir"].value if "chdir" in head.directives else None
+    if folder and folder != ".":
+        # It takes the place of the first line, which is a comment, so that the others keep their numbers.
+        first, newline, rest = text.partition("\n")
+        text = f"cd {shlex.quote(folder)}; {first}{newline}{rest}"
+    return body.read(text, lambda: Expander(arguments, start), notes)
+
+
+def _keys(
+    script: Body,
+    head: header.Header,
+    nodes: int | None,
+    of_header: Layout | None,
+    arguments: Sequence[str],
+    notes: Notes,
+) -> Json:
+    expander = script.expander
+    line = LaunchLine(list(script.training.words), script.training.line, expander, notes)
+    resources = Resources(line.take_srun(head.directives, script.before), notes)
+    layout = resources.layout(nodes, line.has_srun)
+    of_header = of_header or layout
+    line.is_one_task = of_header.nodes * of_header.tasks_per_node == 1
+    after = epilogue.translate(script, line.is_one_task, notes)
+    needs_host = [step for step in (*script.before, *after.steps) if container.needs_the_host(step)]
+    may_take_container = all(step.program == "module" and step not in after.steps for step in needs_host)
+    line.take_launcher(layout, preamble.leaves_environments_alone(script.before), may_take_container)
+    if not (line.container or any("PWD" in step.changes for step in script.before)):
+        line.name_script_from_here()
+    if line.container and not line.container.holds_script:
+        for step in (each for each in after.steps if each in needs_host):
+            text = "would run inside the container, where files and programs differ. Make it a second job"
+            notes.untranslated(step.line, f"`{statements.first_line(step.node)}` {text}")
+
+    own, exports = _variables_of_command(line)
+    if layout.gpus_per_node and _VISIBLE_GPUS in exports | own.keys():
+        own.pop(_VISIBLE_GPUS, None)
+        exports.discard(_VISIBLE_GPUS)
+        at = next((step.line for step in script.before if _VISIBLE_GPUS in step.changes), line.line)
+        notes.suspect(at, f"{_VISIBLE_GPUS} is the scheduler's to set; it is left out")
+    # The set-up has the last word on a key's variable. One that it may change is set before the command instead.
+    changeable = expander.assigned | RESERVED | {name for name in own if name.endswith("PATH") and script.before}
+    late = {name for name, value in own.items() if name in changeable or not is_literal(value)}
+    assignments = [f"{name}={expander.source([value])}" for name, value in own.items() if name in late]
+    command = " ".join([*assignments, expander.source(line.words)])
+    used = (shell.variables_in(command) - late) | shell.variables_in(" ".join(assignments))
+    script = script._replace(before=[*script.before, *body.captures(expander, line.line)])
+    before = preamble.translate(script, used | after.variables | after.functions, exports, line, layout.nodes)
+    texts = handover.join(before, command, after, line, arguments)
+    texts, env = handover.with_scripts_counts(texts, line, of_header)
+
+    env |= before.env | {name: value for name, value in own.items() if name not in late}
+    env |= line.container.env if line.container else {}
+    cpus_per_proc = layout.cpus_for_each(line.procs_per_node or layout.gpus_per_node or 1)
+    _check_threads(env, before.lines, cpus_per_proc, notes)
     others = resources.other_keys()
     if before.requeues and "time" in others:
         others["allocation_time"] = others.pop("time")
     values = {
         "name": others.pop("name", None),
-        "command": "; ".join([*before.in_each_rank, command]),
+        "command": texts.command,
         "launcher": line.launcher if line.launcher != "torch" else None,
         "nodes": layout.nodes,
         "procs_per_node": line.procs_per_node,
@@ -64,18 +129,35 @@ def translate(path: Path, arguments: Sequence[str] = (), nodes: int | None = Non
         "max_restarts": line.max_restarts,
         "modules": before.modules,
         "environment": line.environment or before.environment,
+        "image": line.container and line.container.image,
+        "mounts": line.container and line.container.mounts,
         "env": env,
-        "setup": "\n".join(before.setup),
+        "setup": texts.setup,
+        "on_success": texts.on_success,
         "slurm_variables": True,
     }
-    return Translation({key: value for key, value in values.items() if value} | others, notes)
+    return {key: value for key, value in values.items() if value} | others
 
 
-def _check_variables(env: dict[str, str], lines: dict[str, int], cpus: int | None, gpus: int, notes: Notes) -> None:
+def _variables_of_command(line: LaunchLine) -> tuple[dict[str, str], set[str]]:
+    """Return the variables to set for the command alone, and the exported ones that the set-up must provide."""
+    expander = line.expander
+    # Phalanx gives ranks their numbers. What starts its own workers needs the script's.
+    ours = RESERVED if line.launcher == "torch" else HEAD
+    own, exports = {}, set()
+    for name in sorted(expander.exported & expander.assigned - ours):
+        value = expander.value_of(name) if name in expander.known or name in RESERVED else ""
+        if line.replaces_launcher and len(value.split()) > 1 and statements.has_launcher(value.split()):
+            line.notes.replaced(line.line, f"{name}, which only holds the launch line")
+        elif name in RESERVED or expander.variables_in([value]) & HEAD:
+            own[name] = value
+        else:
+            exports.add(name)
+    return own | {name: value for name, value in line.env.items() if name not in ours}, exports
+
+
+def _check_threads(env: dict[str, str], lines: dict[str, int], cpus: int | None, notes: Notes) -> None:
     threads = env.get("OMP_NUM_THREADS", "")
-    if cpus and threads.isdecimal() and int(threads) > cpus:
+    if cpus and re.fullmatch(r"[0-9]{1,9}", threads) and int(threads) > cpus:
         slow = f"OMP_NUM_THREADS={threads} with {counted(cpus, 'CPU')} a rank slows it down"
         notes.suspect(lines.get("OMP_NUM_THREADS", 0), f"{slow}; without it, Phalanx fits it")
-    if gpus and env.pop("CUDA_VISIBLE_DEVICES", None) is not None:
-        line = lines.get("CUDA_VISIBLE_DEVICES", 0)
-        notes.suspect(line, "CUDA_VISIBLE_DEVICES is the scheduler's to set; it is left out")

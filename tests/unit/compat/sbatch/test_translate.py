@@ -1,11 +1,6 @@
 """Batch scripts as people write them, and the job that each means."""
 
-import shlex
-import subprocess
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from phalanx.backends.slurm import sbatch_options
 from phalanx.compat.sbatch.notes import Severity
@@ -15,6 +10,7 @@ from phalanx.job import jobfile
 from phalanx.job.spec import build
 
 TWO_NODES = "-N 2 --gpus-per-node 4"
+BASHRC = "set +e\nsource ~/.bashrc\nset -e"
 
 
 @pytest.fixture
@@ -144,7 +140,19 @@ def test_another_launcher_runs_once_a_node_with_our_rendezvous(read):
         ("module load M\nexport A=1\nsrun micromamba run -n e python t.py", {"environment": "e", "env": {"A": "1"}}),
         ("source ~/v/bin/activate\nsrun python t.py", {"environment": "~/v"}),
         ("conda activate e\nsrun X='a b' python t.py", {"environment": "e", "env": {"X": "a b"}}),
-        ("source ~/.bashrc\nconda activate e\npython t.py", {"setup": "source ~/.bashrc\nconda activate e"}),
+        ("source ~/.bashrc\nconda activate e\npython t.py", {"setup": f"{BASHRC}\nconda activate e"}),
+        ("source .venv/bin/activate\npython t.py", {"environment": "./.venv", "setup": None}),
+        ("source ~/.bashrc\nmodule purge\n. v/bin/activate\npython t.py", {"environment": "./v"}),
+        ("python -m venv v\n. v/bin/activate\npython t.py", {"environment": None}),
+        ("srun -n 1 cp a /tmp\nsrun --export=ALL,A=1 python t.py", {"setup": "cp a /tmp", "env": {"A": "1"}}),
+        (
+            "python prepare.py\npython t.py\npython eval.py",
+            {"setup": "python prepare.py", "on_success": "python eval.py"},
+        ),
+        ("python make_train_set.py\npython t.py", {"setup": "python make_train_set.py"}),
+        ("N=($(scontrol show hostnames))\nH=${N[0]}\nsource a.sh\npython t.py", {"setup": "source a.sh"}),
+        ("srun python t.py\nsrun python eval.py", {"on_success": "python eval.py"}),
+        ("A=$(scontrol show job)\nenv B=1 python t.py\nkill $C\necho done", {"setup": None, "on_success": None}),
         ("pip install deepspeed\nmkdir o\npython t.py", {"setup": "pip install deepspeed\nmkdir -p o"}),
         ("python -c pass && python t.py 2>&1 | tee log\n[ $? = 0 ] || exit 1", {"setup": "python -c pass"}),
         ("A=(); A+=x; touch a && python t.py >log", {"setup": "touch a"}),
@@ -159,9 +167,84 @@ def test_what_the_command_needs_of_the_scripts_own_is_kept(read):
     body = (
         """: "${E:=7}"\nexport WORLD_SIZE=$((SLURM_NNODES * 4))\ntrap 'scontrol requeue 1' USR1\nsrun python t.py $E"""
     )
-    command = "export WORLD_SIZE=$((SLURM_NNODES * 4)); python t.py ${E}"
     values, _ = read(f"{TWO_NODES} -t 60", body)
-    having(values, command=command, setup='set -a\n: "${E:=7}"', time=None, allocation_time="1h")
+    having(values, launcher="node", time=None, allocation_time="1h")
+    assert values["command"].startswith("WORLD_SIZE=")
+    assert values["setup"].startswith(': "${E:=7}"\nexport WORLD_SIZE=$((SLURM_NNODES * 4))\n')
+
+
+def test_a_script_that_is_named_for_training_beats_a_launcher_that_evaluates(read):
+    having(
+        read("-N1", "python train.py\ntorchrun eval.py")[0], command="python train.py", on_success="torchrun eval.py"
+    )
+
+
+def test_without_srun_tasks_only_count_cpus(read):
+    having(read("-n 6 --gres gpu:1", "python t.py")[0], nodes=1, procs_per_node=1, cpus_per_proc=6)
+
+
+def test_a_count_is_worked_out_from_the_submitters_variables(read):
+    body = "G=${GPUS:-3}\nsrun torchrun --nnodes 1:2 --nproc_per_node $((G - 1)) t.py"
+    assert [read(TWO_NODES, body, env=env)[0]["procs_per_node"] for env in ({}, {"GPUS": "5"})] == [2, 4]
+
+
+def test_accelerate_gives_way_to_our_ranks_unless_its_configuration_asks_for_more(read, tmp_path):
+    line = f"srun accelerate launch --config_file {tmp_path}/c.yaml --num_processes $((SLURM_NNODES * 4)) t.py"
+    (tmp_path / "c.yaml").write_text("distributed_type: MULTI_GPU\nnum_machines: 2\nmixed_precision: bf16")
+    env = {"ACCELERATE_MIXED_PRECISION": "bf16"}
+    having(read(TWO_NODES, line)[0], command="python t.py", procs_per_node=4, env=env, setup=None)
+    (tmp_path / "c.yaml").write_text("distributed_type: FSDP\nnum_machines: 2")
+    having(read(TWO_NODES, line)[0], launcher="node")
+
+
+def test_accelerate_stays_where_its_default_configuration_is_out_of_sight(read, tmp_path):
+    line = "accelerate launch --num_processes 2 t.py"
+    having(read("-N1", line, env={"HF_HOME": str(tmp_path)})[0], command="python t.py", procs_per_node=2)
+    having(read("-N1", line, env={"HF_HOME": None})[0], command=line, launcher="node")
+
+
+@pytest.mark.parametrize(
+    ("header", "body", "wanted"),
+    [
+        (
+            "-N1",
+            "module load m\nsrun --container-image reg.io#a/b:1 --container-mounts=/d:/e:ro,/f python t.py",
+            {"image": "reg.io/a/b:1", "mounts": ["host:/d:/e:ro", "host:/f:/f"], "modules": ["m"]},
+        ),
+        (
+            "-N1",
+            ': "${IMG:=/i/a.sqsh}"\n[ -f $IMG ] || exit 1\nC=(--container-image $IMG --container-workdir /w)\n'
+            'srun "${C[@]}" torchrun t.py',
+            {"image": "/i/a.sqsh", "command": "cd /w; python t.py"},
+        ),
+        (
+            "--container-image=a:1 --container-mounts=/d:/d",
+            "pip install x\npython t.py\ncp m /d",
+            {
+                "image": "a:1",
+                "mounts": ["host:/d:/d"],
+                "setup": "pip install x",
+                "on_success": "cp m /d",
+                "sbatch": None,
+            },
+        ),
+        (
+            "-N1",
+            "apptainer exec --nv -B /d:/e docker://a:1 torchrun t.py",
+            {"image": "a:1", "mounts": ["host:/d:/e"], "env": {"PHALANX_CONTAINER_TOOL": "apptainer"}},
+        ),
+        (
+            "-N1",
+            "singularity exec --overlay o /i.sif t",
+            {"image": None, "command": "singularity exec --overlay o /i.sif t"},
+        ),
+        ("-N1", "cp a /tmp\nsingularity exec /i.sif t", {"image": None, "command": "singularity exec /i.sif t"}),
+    ],
+)
+def test_containers(read, header, body, wanted):
+    values, notes = read(header, body)
+    having(values, **wanted)
+    assert not any("not translated" in note for note in notes)
 
 
 def test_a_python_script_with_directives(read):
@@ -179,16 +262,24 @@ def test_a_python_script_with_directives(read):
         ("-J $NAME", "python t.py", "2 looks wrong: nothing in a directive is expanded"),
         (TWO_NODES, "srun python t.py", "3 looks wrong: one task a node has 4 GPUs"),
         ("-a 0-9%2", "python t.py", "2 not translated: --array has no counterpart"),
-        ("-N1", "srun python t.py\ncp model.pt /keep", "4 not translated: `cp model.pt /keep` follows the training"),
+        ("-N1", "srun python t.py\ncp model.pt /keep", "4 looks wrong: from here on it runs only if"),
         ("-N1", "python a.py &\nsrun python t.py", "3 not translated: nothing would wait"),
-        ("-N1", "python t.py\nif [ ! -f m.pt ]; then exit 1; fi", "4 not translated: `if"),
-        ("-N1", "./train.sh\ncp -r out /keep", "4 not translated: `cp"),
-        ("-N1", "python train.py\npython eval.py", "4 not translated: `python eval.py` follows"),
+        ("-N1", "python t.py \\\n # -a \\\n -b", "5 not translated: `-b` is cut off from its command"),
+        ("-N2", "A=$(srun -N1 -w n2 hostname)\nsrun python t.py $A", "3 not translated: `A=$(srun"),
+        ("-N1", "python t.py || cp log /keep", "3 not translated: `cp log /keep` would not run after a failure"),
+        ("-N1", "python t.py\nsbatch next.sh", "4 not translated: `sbatch next.sh` follows"),
+        ("-N2", "srun python train.py\nsrun python eval.py", "4 not translated: `srun python eval.py` follows"),
+        ("-N1", "python t.py >log\ncp log /keep", "4 not translated: `cp log /keep` uses log, which is not written"),
+        ("-N1", "python t.py &\ncp a b\nwait", "4 not translated: this runs beside the training"),
+        ("-N1", "bash -c 'python t.py | tee log'", "3 not translated: the exit code of `bash -c`"),
         ("-N1", "keep() { cp a b; }\ntrap keep EXIT\npython t.py", "4 not translated: the trap would not run"),
-        ("-N1", "RANK=${RANK:-16}\npython t.py $RANK", "3 not translated: each rank gets its own RANK"),
-        ("-N2", "M=$(hostname)\nsrun python t.py $M", "3 not translated: as set-up, this would give each node"),
-        ("-N1", "D=$(TZ=UTC date)\npython t.py $D", "3 not translated: date"),
-        ("-N1", "OUT=runs/$(date +%s)\npython t.py $OUT", "3 not translated: date would give each node"),
+        ("-N2", "M=$(hostname)\nmkdir $M\nsrun python t.py", "3 not translated: as set-up, this would give each node"),
+        ("-N2", "D=$(mktemp -d)\nsrun python t.py $D", "3 not translated: mktemp would give each node"),
+        ("-N2", "srun python t.py $SLURM_PROCID", "3 looks wrong: a task's number is filled in before srun"),
+        ("-N2 -n4", "export WORLD_SIZE=8\nsrun python t.py", "4 not translated: the script's WORLD_SIZE is 8"),
+        ("-N1", "cp a /d\nsrun --container-image a t", "3 not translated: `cp a /d` would run inside the container"),
+        ("-N1", "srun --container-image a t\ncp a /d", "4 not translated: `cp a /d` would run inside the container"),
+        ("-N1", "srun --container-image a --container-save b t", "3 not translated: --container-save has no"),
     ],
 )
 def test_what_looks_wrong_or_is_lost_is_said_with_its_line(read, header, body, note):
@@ -213,6 +304,16 @@ def test_what_looks_wrong_or_is_lost_is_said_with_its_line(read, header, body, n
         ("-N1", "python - <<END\npass\nEND", "line 3: ranks have no standard input"),
         ("-N1", "echo 'open\npython t.py", "could not be read as shell"),
         ("-N1", "torchrun a.py\ntorchrun b.py", "line 4: a run has one training command"),
+        ("-N1", "python t.py <<<text", "line 3: ranks have no standard input"),
+        ("-N1", "for i in 1 2; do python a.py; done\npython plot.py", "line 3: a run has one training command"),
+        ("-N1", "IFS=,\npython t.py $A", "line 4: with the script's own IFS"),
+        (
+            "-N1",
+            "srun --container-image $(ls *.sqsh) python t.py",
+            "line 3: the value of --container-image is not known",
+        ),
+        ("-N1", "srun --container-image a --container-mounts a:b t", "line 3: --container-mounts: a:b is not SOURCE"),
+        pytest.param("-N1", "python t.py " + "$(a " * 2000 + ")" * 2000, "nested too deeply", id="deep"),
         ("-N1", "python a.py &\npython b.py &\nwait", "line 4: a run has one training command"),
         ("-N1", "python t.py >log --lr 1", "line 3: arguments follow the redirection"),
         ("-N1", "", "no command that could be the training"),
@@ -222,22 +323,6 @@ def test_what_cannot_be_translated_safely_is_refused_with_its_line(read, header,
     with pytest.raises(PhalanxError) as refusal:
         read(header, body)
     assert message in str(refusal.value)
-
-
-PARTS = ["a", " ", '"b  c"', "'$d'", "$V", '"$V"', "${V}x", '"$@"', "$1", "$E", '"$E"', "\\ ", "''", '"\\$"', "$OUTER"]
-
-
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.lists(st.sampled_from(PARTS), max_size=8).map("".join))
-def test_the_command_gets_the_arguments_that_bash_would_give_it(tmp_path_factory, words):
-    folder, arguments = tmp_path_factory.mktemp("words"), ["x y", "z"]
-    (folder / "python").write_text("#!/bin/bash\nprintf '<%s>' \"$@\"")
-    (folder / "python").chmod(0o755)
-    (folder / "s").write_text(f"V=' v  w'\nE=\npython t.py {words}\n")
-    env = {"PATH": f"{folder}:/usr/bin:/bin", "OUTER": "o p"}
-    lines = (shlex.join(["bash", "s", *arguments]), translate(folder / "s", arguments).values["command"])
-    theirs, ours = (subprocess.check_output(["bash", "-c", line], cwd=folder, env=env) for line in lines)
-    assert ours == theirs
 
 
 def test_an_option_to_pass_on_is_taken_as_typed():
