@@ -136,3 +136,16 @@ def fully_shard(module: "torch.nn.Module", **options: Any) -> None:
     except ImportError:  # Before 2.6.
         from torch.distributed._composable.fsdp import fully_shard
     fully_shard(module, **options)
+
+
+def autocasts_to_float16_on_cpus(version: str) -> bool:
+    return release(version) >= (2, 2)
+
+
+def autocast_state(device_type: str) -> "tuple[bool, torch.dtype]":
+    """Tell whether autocast is on, and to which dtype. Before 2.4 the answer is always the CPU's."""
+    import torch
+
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    return torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
