@@ -198,8 +198,7 @@ def collectives():
     assert part.item() == [12, 14][RANK]
     dist.reduce_scatter(part, list(own.split(1)), op=dist.ReduceOp.AVG)
     assert part.item() == [6, 7][RANK]
-    with torch.inference_mode():
-        dist.all_gather_into_tensor(stacked := torch.empty(2, 2), own)
+    dist.all_gather_into_tensor(stacked := torch.empty(2, 2), own)
     assert stacked.tolist() == [[1, 2], [11, 12]]
     dist.all_to_all(parts := [torch.empty(1), torch.empty(1)], list(own.split(1)))
     assert torch.cat(parts).tolist() == [[1, 11], [2, 12]][RANK]
@@ -222,7 +221,8 @@ def compiled():
             with torch.autocast("cuda", torch.bfloat16):
                 return super().forward(x.to(DEVICE) + torch.ones(4, device="cuda").cuda())
 
-    model = DistributedDataParallel(torch.compile(Model(4, 2).cuda(), mode="max-autotune", fullgraph=True), [DEVICE])
+    whole = RELEASE >= (2, 3)  # Before that, torch itself fails on a whole graph under DDP.
+    model = DistributedDataParallel(torch.compile(Model(4, 2).cuda(), mode="max-autotune", fullgraph=whole), [DEVICE])
     train_a_step(model)
     assert torch.equal(*of_all_ranks(model.module.weight))
     assert "_orig_mod.weight" in model.module.state_dict()

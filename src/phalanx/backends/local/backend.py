@@ -22,7 +22,7 @@ from phalanx.errors import PhalanxError
 from phalanx.record import debug
 from phalanx.record.files import Json
 from phalanx.record.folder import Launch, RunFolder
-from phalanx.record.job import Job
+from phalanx.record.job import REHEARSE_VARIABLE, Job
 from phalanx.record.outcome import Outcome, State
 from phalanx.record.words import counted
 from phalanx.remote.mirror import Part
@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 MOST_NODES = 512
 MOST_RANKS = 4096
 _HEARTBEAT_TIMEOUT = 15.0
-_REHEARSE = "or add --cpu to rehearse without GPUs"
+_FLAGS_FOR_CPUS = "or run on CPUs: add --rehearse if the script uses CUDA, and else --cpu"
+_VARIABLE_FOR_CPUS = f"or set {REHEARSE_VARIABLE}=1 to rehearse the program on CPUs"
 
 
 class LocalBackend(Backend):
@@ -52,8 +53,8 @@ class LocalBackend(Backend):
         return [Pool("", is_default=True, nodes=1, free_nodes=1, gpus=len(present), free_gpus=gpus.count_free(present))]
 
     def plan(self, spec: "JobSpec", job: Job, launch: Launch, dry_run: bool) -> Plan:
-        gpus_per_node = _share_of_gpus(spec, len(gpus.present()))
-        # A rehearsal keeps the shape of the real job: one rank for each GPU that it would have.
+        gpus_per_node = _share_of_gpus(spec, len(gpus.present()), _VARIABLE_FOR_CPUS if job.call else _FLAGS_FOR_CPUS)
+        # On CPUs it keeps the shape of the real job: one rank for each GPU that it would have.
         procs_per_node = spec.procs_per_node or gpus_per_node or spec.gpus_per_node or 1
         if spec.nodes > MOST_NODES or spec.nodes * procs_per_node > MOST_RANKS:
             raise PhalanxError(
@@ -120,13 +121,13 @@ def agent_command(launch: Launch, job: Job, node: int) -> list[str]:
     return launch.runtime_command(sys.executable, f"--node={node}", f"--nodes-on-host={job.nodes}", "--loopback")
 
 
-def _share_of_gpus(spec: "JobSpec", present: int) -> int:
+def _share_of_gpus(spec: "JobSpec", present: int, or_on_cpus: str) -> int:
     """Count the GPUs for each node. Unless told, a job takes one for each rank, or else an equal share of all."""
     asked, procs = spec.gpus_per_node, spec.procs_per_node
     if asked and procs and asked < procs and not spec.cpu:
         raise PhalanxError(
             f"{procs} ranks a node cannot each have one of {counted(asked, 'GPU')}. "
-            f"Raise --gpus-per-node, lower --procs-per-node, {_REHEARSE}."
+            f"Raise --gpus-per-node, lower --procs-per-node, {or_on_cpus}."
         )
     if spec.cpu or (asked is None and not present):
         return 0
@@ -134,7 +135,7 @@ def _share_of_gpus(spec: "JobSpec", present: int) -> int:
     if share * spec.nodes > present:
         raise PhalanxError(
             f"The job needs {counted(share * spec.nodes, 'GPU')} ({share} on each of {counted(spec.nodes, 'node')}), "
-            f"and this machine has {present or 'none'}. Ask for fewer, {_REHEARSE}."
+            f"and this machine has {present or 'none'}. Ask for fewer, {or_on_cpus}."
         )
     if share and "CUDA_VISIBLE_DEVICES" in spec.env:
         raise PhalanxError(

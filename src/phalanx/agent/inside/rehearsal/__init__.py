@@ -17,6 +17,7 @@ from phalanx.agent.inside.imports import Finder
 
 _PARTS = {
     "torch": ("tensors", "cuda", "streams", "precision", "distributed", "collectives", "batch_norm"),
+    "torch._dynamo": ("compiler",),
     "torch.distributed.fsdp": ("fsdp",),
 }
 """For each module, the files of this package whose `patch` is called once it is imported."""

@@ -10,29 +10,31 @@ from torch import Tensor
 from phalanx.agent.inside.rehearsal import patches
 
 _SUM = dist.ReduceOp.SUM
+_gloo_all_reduce, _gloo_reduce = dist.all_reduce, dist.reduce
 
 
 def patch() -> None:
-    patches.replace_for_script(dist, "all_reduce", _all_reduce)
-    patches.replace_for_script(dist, "reduce", _reduce)
-    patches.replace_for_script(dist, "reduce_scatter", _reduce_scatter)
-    patches.replace_for_script(dist, "all_to_all", _all_to_all)
+    patches.replace(dist, "all_reduce", _all_reduce)
+    patches.replace(dist, "reduce", _reduce)
+    patches.replace(dist, "reduce_scatter", _reduce_scatter)
+    patches.replace(dist, "all_to_all", _all_to_all)
+    # Asked for an average, as FSDP does, gloo's own returns the sum in some releases.
     for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
-        patches.replace_for_script(dist, name, _reduce_scatter_tensor)
+        patches.replace(dist, name, _reduce_scatter_tensor)
     for name in ("all_gather_into_tensor", "all_gather_single"):
         patches.replace_for_script(dist, name, _all_gather_into_tensor)
 
 
 def _all_reduce(tensor: Tensor, op: Any = _SUM, group: Any = None, async_op: bool = False) -> Any:
     if op != dist.ReduceOp.AVG:
-        return dist.all_reduce(tensor, op, group, async_op)
-    return _then(dist.all_reduce(tensor, _SUM, group, async_op), group, lambda: _divide(tensor, group))
+        return _gloo_all_reduce(tensor, op, group, async_op)
+    return _then(_gloo_all_reduce(tensor, _SUM, group, async_op), group, lambda: _divide(tensor, group))
 
 
 def _reduce(tensor: Tensor, dst: Any = None, op: Any = _SUM, group: Any = None, *args: Any, **kwargs: Any) -> Any:
     if op != dist.ReduceOp.AVG:
-        return dist.reduce(tensor, dst, op, group, *args, **kwargs)
-    return _then(dist.reduce(tensor, dst, _SUM, group, *args, **kwargs), group, lambda: _divide(tensor, group))
+        return _gloo_reduce(tensor, dst, op, group, *args, **kwargs)
+    return _then(_gloo_reduce(tensor, dst, _SUM, group, *args, **kwargs), group, lambda: _divide(tensor, group))
 
 
 def _reduce_scatter(

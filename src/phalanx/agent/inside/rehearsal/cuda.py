@@ -11,7 +11,7 @@ from phalanx.agent.inside.rehearsal import devices, patches
 from phalanx.agent.inside.rehearsal.patches import returning
 
 _DO_NOTHING = (
-    *("init", "synchronize", "ipc_collect", "set_stream", "set_sync_debug_mode", "_sleep"),
+    *("init", "ipc_collect", "set_stream", "set_sync_debug_mode", "_sleep"),
     *("empty_cache", "set_per_process_memory_fraction", "reset_peak_memory_stats", "reset_accumulated_memory_stats"),
     *("reset_max_memory_allocated", "reset_max_memory_cached"),
 )
@@ -37,12 +37,14 @@ def patch() -> None:
             patches.replace(module, name, _set_device)
         for name in ("current_device", "current_device_index", "current_device_idx"):
             patches.replace(module, name, lambda: _current)
-        for name in ("device", "device_index"):
-            for method in ("__init__", "__enter__", "__exit__"):
-                patches.replace(getattr(module, name, None), method, getattr(_DeviceChoice, method))
         for name in ("mem_get_info", "get_memory_info"):
             patches.replace(module, name, returning((memory, memory)))
         patches.replace(module, "memory_stats", lambda *_, **__: collections.defaultdict(int))
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        patches.replace(torch.cuda, name, _exchange_device)
+    for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):
+        patches.replace(torch._C, name, _exchange_device)
+    patches.convert_arguments(torch.cuda.device, "__init__", device=devices.index_of)
     patches.replace_for_script(accelerator, "current_accelerator", returning(torch.device("cuda")), returning(None))
     patches.replace(torch._C, "_get_accelerator", returning(torch.device("cpu")))
     patches.replace(torch.backends.mps, "is_available", returning(False))
@@ -69,24 +71,17 @@ def patch() -> None:
     patches.replace(torch.cuda, "_lazy_init", _refuse)
 
 
-class _DeviceChoice:
-    """The methods of `with torch.cuda.device(...)`."""
-
-    def __init__(self, device: Any) -> None:
-        self.idx = devices.index_of(device)
-
-    def __enter__(self) -> None:
-        self.prev_idx = _current
-        _set_device(self.idx)
-
-    def __exit__(self, *error: object) -> None:
-        _set_device(self.prev_idx)
-
-
 def _set_device(device: Any) -> None:
+    _exchange_device(devices.index_of(device))
+
+
+def _exchange_device(index: int | None) -> int:
+    """Return the GPU that was current. `with torch.cuda.device(...)` calls this on entry and on exit."""
     global _current
-    if (index := devices.index_of(device)) is not None and index >= 0:
+    before = _current
+    if index is not None and index >= 0:
         _current = index
+    return before
 
 
 def _set_rng_state(new_state: torch.Tensor, device: Any = "cuda") -> None:

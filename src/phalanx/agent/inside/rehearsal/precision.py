@@ -26,8 +26,6 @@ def patch() -> None:
             patches.convert_arguments(optimizer, "__init__", fused=returning(None), capturable=returning(False))
     # The CPU's other attention kernel takes no dropout.
     patches.wrap(torch._C, "_set_sdp_use_math", lambda original: lambda enabled: original(True))
-    # dynamo still traces, so its errors show. Inductor would take minutes and a C++ compiler, for other kernels.
-    patches.replace(torch._TorchCompileInductorWrapper, "__call__", lambda self, graph, inputs, **_: graph.forward)
 
 
 def _autocast_on_cpu(original: Function) -> Function:

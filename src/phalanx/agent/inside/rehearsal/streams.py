@@ -1,6 +1,7 @@
 """CUDA's streams and events. Work on the CPU is done when its call returns, so there is nothing to wait for."""
 
 import contextlib
+import functools
 import sys
 import time
 from typing import Any
@@ -13,9 +14,11 @@ from phalanx.agent.inside.rehearsal import patches
 def patch() -> None:
     default = Stream()
     for module in (torch.cuda, getattr(torch, "accelerator", None)):
-        for name in ("current_stream", "default_stream"):
-            patches.replace(module, name, patches.returning(default))
-    patches.replace(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
+        results = {"current_stream": default, "default_stream": default, "stream": default, "synchronize": None}
+        for name, result in results.items():
+            if hasattr(module, name):
+                # dynamo takes a function of this name for torch's own, and expects real streams. A partial is traced.
+                setattr(module, name, functools.partial(patches.returning(result)))
     vars(torch.cuda).update(Stream=Stream, Event=Event)
     if bases := sys.modules.get("torch._streambase"):  # Up to 2.5, dynamo asserts that they derive from these.
         bases._StreamBase.register(Stream)
