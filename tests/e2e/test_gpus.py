@@ -34,7 +34,7 @@ def test_gpus_are_divided_among_nodes_and_later_runs_queue_for_them(user, gpus):
     assert waiting.wait()["seconds"]["queue"] > 0
 
 
-def test_a_rehearsal_keeps_the_shape_and_hides_the_gpus(user, gpus):
+def test_cpu_keeps_the_shape_and_hides_the_gpus(user, gpus):
     job = user.start("--gpus-per-node", 6, "--cpu", "t.py")
     job.release()
     job.wait()
@@ -45,7 +45,7 @@ def test_asking_for_more_gpus_than_there_are_is_refused(user, gpus):
     message = user.refused("run", "--nodes", 2, "--gpus-per-node", 8, "t.py")
     assert "needs 16 GPUs" in message
     assert "has 4" in message
-    assert "--cpu" in message
+    assert "add --rehearse if the script uses CUDA, and else --cpu" in message
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What scripts for GPUs do, for a rehearsal on two ranks. Each check prints its name. The arguments choose groups."""
 
 import concurrent.futures
+import contextlib
 import copy
 import io
 import os
@@ -70,6 +71,8 @@ def what_is_not_about_gpus_is_unchanged():
     assert torch.ones(1).to("meta").is_meta
     assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
     assert torch.jit.script(scripted)(torch.ones(2)).tolist() == [2, 2]
+    assert torch.jit.script(nn.Conv1d(1, 1, 1))(torch.ones(1, 3)).shape == (1, 3)
+    assert torch.fx.symbolic_trace(nn.Conv1d(1, 1, 1))(torch.ones(1, 3)).shape == (1, 3)
 
 
 def scripted(x):
@@ -88,6 +91,13 @@ def real_mistakes_still_fail():
         DistributedDataParallel(nn.Linear(1, 1), devices=[0])
     with pytest.raises(RuntimeError, match="invalid for input of size 3"):
         dist.all_gather_into_tensor(torch.ones(3), torch.ones(2))
+
+
+@check()
+def a_gpu_beyond_the_nodes_ranks_is_warned_of_once():
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        torch.ones(1, device="cuda:5").to(5)
+    assert printed.getvalue().count("warning: cuda:5 is used on a node with") == 1
 
 
 @check()
@@ -173,6 +183,18 @@ def ddp_with_mixed_precision():
 
 
 @check()
+def layers_in_half_precision():
+    convolution, images = nn.Conv2d(1, 2, 3).cuda(), torch.rand(1, 1, 4, 4, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        output = convolution(images)
+        nn.LSTM(4, 4).cuda()(images[0])[0].sum().backward()
+    torch.testing.assert_close(output, convolution(images).bfloat16())
+    assert convolution.half()(images.half()).dtype == torch.float16
+    with pytest.raises(RuntimeError, match="should be the same"):
+        convolution(images)
+
+
+@check()
 def sync_batch_norm_equals_batch_norm_of_all_ranks():
     whole = torch.randn(5, 3, 2, generator=torch.Generator().manual_seed(0)).requires_grad_()
     own = slice(2) if RANK == 0 else slice(2, 5)
@@ -219,7 +241,10 @@ def compiled():
     class Model(nn.Linear):
         def forward(self, x):
             with torch.autocast("cuda", torch.bfloat16):
-                return super().forward(x.to(DEVICE) + torch.ones(4, device="cuda").cuda())
+                x = nn.functional.conv1d(x.to(DEVICE), torch.ones(2, 2, 1, device=DEVICE).cuda())
+                if torch.is_autocast_enabled() and torch.cuda.is_available():
+                    x = x + torch.tensor([0.0], device=LOCAL_RANK) + torch.zeros_like(x)
+                return super().forward(x)
 
     whole = RELEASE >= (2, 3)  # Before that, torch itself fails on a whole graph under DDP.
     model = DistributedDataParallel(torch.compile(Model(4, 2).cuda(), mode="max-autotune", fullgraph=whole), [DEVICE])

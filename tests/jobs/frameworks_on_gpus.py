@@ -1,4 +1,4 @@
-"""Lightning, Trainer or Accelerate, set up for GPUs: frameworks_on_gpus.py NAME DTYPE. Each rank prints its weights."""
+"""Lightning, Trainer or Accelerate, set up for GPUs: frameworks_on_gpus.py DTYPE NAME..."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import sys
 import torch
 from torch import nn
 
-DTYPE = getattr(torch, sys.argv[2])
+DTYPE = getattr(torch, sys.argv[1])
 SHORT = {torch.float16: "fp16", torch.bfloat16: "bf16"}[DTYPE]
 torch.manual_seed(0)
 DATA = [{"x": x, "labels": x.sum(0, keepdim=True)} for x in torch.randn(64, 4)]
@@ -77,8 +77,9 @@ def with_accelerate(model):
     accelerator.load_state("state")
 
 
-model = Model(4, 1)
-before = model.weight.clone()
-globals()[f"with_{sys.argv[1]}"](model)
-assert not torch.equal(model.weight, before)
-print("\nweights", model.weight.tolist())
+for name in sys.argv[2:]:
+    model = Model(4, 1)
+    before = model.weight.clone()
+    globals()[f"with_{name}"](model)
+    assert not torch.equal(model.weight, before)
+    print(f"\n{name} ends with {model.weight.tolist()}")

@@ -70,3 +70,8 @@ def test_the_target_check_passes(user):
     assert "ranks are forked" in report
     too_old = torch_versions.too_old_for_train(torch.__version__)
     assert (too_old or "to the same weights as without the kill") in report
+
+
+def test_a_script_for_gpus_is_rehearsed(user):
+    job = user.run("--rehearse", "--procs-per-node", 2, user.copy("cuda_checks.py"), "basic", "heavy")
+    assert len(job.printed("passed (?:ddp_with_mixed_precision|compiled)$")) == 4

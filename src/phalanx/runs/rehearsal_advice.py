@@ -5,7 +5,7 @@ import re
 from phalanx.record.job import REHEARSE_VARIABLE, Job
 from phalanx.record.outcome import Cause, Kind
 
-# These are the wordings of torch's CUDA and CPU builds, then of Lightning, Transformers and Accelerate, then of scripts.
+# First come the wordings of torch's CUDA and CPU builds, then those of frameworks, and last those of scripts.
 _NO_GPU = re.compile(
     r"doesn't have NCCL built in|NCCL is only supported with GPUs|Found no NVIDIA driver|not compiled with CUDA"
     r"|CUDA driver version is insufficient|has no attribute '_cuda_|not linked with support for cuda|without ATen_cuda"
@@ -14,12 +14,14 @@ _NO_GPU = re.compile(
     r"|No backend type associated with device type cpu|device_id parameter must be"
     r"|CUDAAccelerator.? can not run|No supported gpu backend|You requested gpu|doesn't support bf16/gpu"
     r"|can only be used on CUDA"
-    r"|(?i:\b(no|needs?|requires?) (an? |at least \w+ |real )?(CUDA|GPU)|\b(CUDA|GPUs?) (is |are )?(not avail|required))"
+    r"|(?i:\b(no|needs?|requires?) (an? |a real |at least \w+ )?(CUDA|GPU))"
+    r"|(?i:\b(CUDA|GPUs?) (is |are )?(not avail|required))"
     r"|(assert|%) .*(cuda|accelerator)\.(is_available|device_count)\("
 )
 _TOO_FEW_GPUS = re.compile(r"invalid device ordinal|You requested gpu|You set `devices=\d+` in Lightning")
 _OPERATOR = re.compile(
-    r"Could not run '([^']+)' with arguments from the '\w*CPU' backend|(\"\w+\" not implemented for '(?:B?Float\w+|Half)')"
+    r"Could not run '([^']+)' with arguments from the '\w*CPU' backend"
+    r"|(\"\w+\" not implemented for '(?:BFloat16|Half|Float8\w+)')"
 )
 _TRITON_LAUNCH = re.compile(r"([\w.]+)\[.*\]\(.*\n(?: +[~^]+\n)? *File \".*/triton/runtime/")
 _GPU_PACKAGE = re.compile(
@@ -56,16 +58,16 @@ def _in_rehearsal(error: str, traceback: str, run_id: str) -> str | None:
             "The script does not fit the node's number of GPUs, which in a rehearsal is --gpus-per-node, or else one "
             "for each rank. Make the two agree, and choose a rank's GPU by LOCAL_RANK."
         )
-    way_round = f"Choose a plain PyTorch form of it for the rehearsal ({REHEARSE_VARIABLE} is 1 there), or run on GPUs."
+    remedy = f"Have the script do without it when {REHEARSE_VARIABLE} is 1, or run on GPUs."
     if (found := _TRITON_LAUNCH.search(traceback)) and "/triton/runtime/interpreter.py" not in traceback:
         interpret = f"`phalanx resume {run_id} -e TRITON_INTERPRET=1` has Triton interpret it, slowly."
         return f"The Triton kernel {found[1]} has no CPU form. {interpret}"
     if found := _OPERATOR.search(error):
-        return f"The kernel {found[1] or found[2].replace(' not implemented', '')} has no CPU form. {way_round}"
+        return f"The kernel {found[1] or found[2].replace(' not implemented', '')} has no CPU form. {remedy}"
     if found := _GPU_PACKAGE.search(error):
-        return f"{found[1] or found[2]} is for GPUs, and has no CPU form. {way_round}"
+        return f"{found[1] or found[2]} is for GPUs, and has no CPU form. {remedy}"
     if _WANTS_CUDA_TENSOR.search(error) or _NO_GPU.search(error):
-        return f"{_last_call(traceback)} needs a real GPU, and has no CPU form. {way_round}"
+        return f"{_last_call(traceback)} needs a real GPU. {remedy}"
     return None
 
 

@@ -8,6 +8,7 @@ Functions are wrapped rather than intercepted by a `TorchFunctionMode`, which ho
 """
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -19,11 +20,13 @@ _PARTS = {
     "torch": ("tensors", "cuda", "streams", "precision", "distributed", "collectives", "batch_norm"),
     "torch._dynamo": ("compiler",),
     "torch.distributed.fsdp": ("fsdp",),
+    "transformers.training_args": ("transformers",),
 }
 """For each module, the files of this package whose `patch` is called once it is imported."""
 
 
 def install(finder: Finder) -> None:
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Transformers would download kernels for the GPU.
     sys.meta_path.insert(sys.meta_path.index(finder), _PatchingFinder())
 
 

@@ -28,7 +28,7 @@ def _normalize(layer: Any, batch: Tensor) -> Tensor:
     channels_last = batch.movedim(1, -1).double()
     rows = channels_last.flatten(end_dim=-2)
     sums = torch.stack([torch.ones_like(rows).sum(0), rows.sum(0), rows.square().sum(0)])
-    count, total, squares = _SumOverRanks.apply(sums, layer.process_group)  # type: ignore[no-untyped-call]
+    count, total, squares = _SumOverRanks.apply(sums, layer.process_group)
     mean = total / count
     variance = squares / count - mean.square()
     if layer.track_running_stats:

@@ -28,7 +28,7 @@ def patch() -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for module in (torch.cuda, accelerator):
         patches.replace_for_script(module, "is_available", returning(True), returning(False))
-        patches.replace_for_script(module, "device_count", devices.count, returning(0))
+        patches.replace_for_script(module, "device_count", returning(devices.COUNT), returning(0))
         for name in _DO_NOTHING:
             patches.replace(module, name, returning(None))
         for name in _ZERO:
@@ -54,6 +54,7 @@ def patch() -> None:
     patches.replace(torch.cuda, "get_device_properties", returning(properties))
     for name in ("is_bf16_supported", "is_tf32_supported", "can_device_access_peer"):
         patches.replace(torch.cuda, name, returning(True))
+    patches.replace(torch.cuda, "is_current_stream_capturing", returning(False))
     for name in ("memory_summary", "list_gpu_processes"):
         patches.replace(torch.cuda, name, returning("A rehearsal uses no GPU."))
     for name in ("_record_memory_history", "_dump_snapshot"):
@@ -65,7 +66,7 @@ def patch() -> None:
     patches.replace(torch.cuda, "check_error", returning(None))
 
     patches.replace(torch.cuda, "get_rng_state", lambda device="cuda": torch.get_rng_state())
-    patches.replace(torch.cuda, "get_rng_state_all", lambda: [torch.get_rng_state() for _ in range(devices.count())])
+    patches.replace(torch.cuda, "get_rng_state_all", lambda: [torch.get_rng_state() for _ in range(devices.COUNT)])
     patches.replace(torch.cuda, "set_rng_state", _set_rng_state)
     patches.replace(torch.cuda, "initial_seed", torch.initial_seed)
     patches.replace(torch.cuda, "_lazy_init", _refuse)

@@ -15,7 +15,7 @@ def patch() -> None:
     patches.convert_arguments(dist, "init_process_group", backend=lambda name: _gloo(name or "nccl"), **unbound)
     patches.convert_arguments(dist, "new_group", backend=_gloo, **unbound)
     patches.replace_for_script(dist, "is_nccl_available", returning(True))
-    patches.replace(torch.cuda.nccl, "version", returning((2, 0, 0)))
+    patches.replace(torch.cuda.nccl, "version", returning((2, 20, 0)))
     patches.convert_arguments(DistributedDataParallel, "__init__", device_ids=_no_devices, output_device=_no_device)
     patches.convert_arguments(getattr(dist, "DeviceMesh", None), "__init__", device_type=devices.type_on_cpu)
     patches.convert_arguments(dist, "barrier", device_ids=_no_devices)

@@ -38,6 +38,7 @@ def patch() -> None:
     patches.wrap(torch, "set_default_tensor_type", _with_type_name)
 
     vars(torch)["Generator"] = Generator
+    patches.convert_arguments(torch.jit, "load", map_location=lambda device: on_cpu(device or "cpu"))
     torch.serialization.register_package(0, patches.returning(None), _restore)
 
 
