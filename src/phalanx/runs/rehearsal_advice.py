@@ -18,7 +18,7 @@ _NO_GPU = re.compile(
     r"|(?i:\b(CUDA|GPUs?) (is |are )?(not avail|required))"
     r"|(assert|%) .*(cuda|accelerator)\.(is_available|device_count)\("
 )
-_TOO_FEW_GPUS = re.compile(r"invalid device ordinal|You requested gpu|You set `devices=\d+` in Lightning")
+_TOO_FEW_GPUS = re.compile(r"invalid device ordinal|You requested gpu|You set `devices=\d+`")
 _OPERATOR = re.compile(
     r"Could not run '([^']+)' with arguments from the '\w*CPU' backend"
     r"|(\"\w+\" not implemented for '(?:BFloat16|Half|Float8\w+)')"

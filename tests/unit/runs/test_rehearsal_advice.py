@@ -75,7 +75,7 @@ def test_the_scripts_own_mistakes_are_left_to_other_advice(error, source):
         ("ImportError: FlashAttention2 has been toggled on, but", "f()", "", "FlashAttention is for GPUs"),
         ("RuntimeError: input must be a CUDA tensor", "ext.scan(x)", "", "`ext.scan(x)` (multigpu.py:7) needs"),
         ("RuntimeError: this call needs a real GPU, and", "warm_up()", "", "`warm_up()` (multigpu.py:7) needs"),
-        ("ValueError: You set `devices=8` in Lightning, but the number of tasks", "f()", "", "--gpus-per-node"),
+        ("ValueError: You set `devices=8` and `num_nodes=2` in Lightning, but", "f()", "", "--gpus-per-node"),
     ],
 )
 def test_what_a_rehearsal_cannot_run_is_named(error, source, below, named):
