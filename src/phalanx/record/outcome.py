@@ -66,6 +66,7 @@ class Symptom(_Word):
     ABSENT_RANK = "absent_rank"
     MISMATCH = "collective_mismatch"
     COLLECTIVE_TIMEOUT = "collective_timeout"
+    RENDEZVOUS_TIMEOUT = "rendezvous_timeout"
     INFINIBAND_SETUP = "infiniband_setup"
     INFINIBAND = "infiniband"
     NCCL_REMOTE = "nccl_remote"

@@ -2,7 +2,7 @@
 
 import re
 
-from phalanx.record.outcome import Cause, Kind, Symptom
+from phalanx.record.outcome import EXIT_TIMED_OUT, Cause, Kind, Symptom
 
 _SHARED_MEMORY = (
     "Shared memory (/dev/shm) is probably too small for the DataLoader's workers or for NCCL. Enlarge it (for a "
@@ -12,6 +12,12 @@ _NODES_FAULT = "The node is at fault, not your code. Tell whoever looks after {h
 _GO_ON = " To go on, {resume}."
 _FIND_THE_KERNEL = (
     "The traceback may point past the faulty line: `phalanx resume {id} -e CUDA_LAUNCH_BLOCKING=1` shows the right one."
+)
+_OWN_TIMEOUT = "The process group's own timeout ran out, so --hang-timeout does not help. "
+_LONGER_TIMEOUT = "give init_process_group, or the framework that calls it, a longer timeout"
+_SAME_COLLECTIVES = (
+    "Every rank must make the same collectives in the same order: look for unequal numbers of batches, or work that "
+    "only some ranks do."
 )
 _SEE_NCCL = "`phalanx resume {id} -e NCCL_DEBUG=INFO` shows what NCCL tried."
 
@@ -33,12 +39,14 @@ _BY_SYMPTOM = {
     Symptom.SHARED_MEMORY: _SHARED_MEMORY,
     Symptom.WATCHDOG_STUCK: "Look at the Xid lines of `dmesg` on {host}. If the rank was only slow, as in a long "
     "compilation, `phalanx resume {id} -e TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=1800`.",
-    Symptom.ABSENT_RANK: "Every rank must make the same collectives: look for unequal numbers of batches, or work that "
-    "only some ranks do. If that work is only slow, give init_process_group a longer timeout; then {update}.",
+    Symptom.ABSENT_RANK: f"{_OWN_TIMEOUT}{_SAME_COLLECTIVES} If that work is only slow, {_LONGER_TIMEOUT}; "
+    "then {update}.",
+    Symptom.RENDEZVOUS_TIMEOUT: f"{_OWN_TIMEOUT}Every rank must call init_process_group and each new_group, with the "
+    f"same world size. If some are only slow to get there, {_LONGER_TIMEOUT}; then {{update}}.",
     Symptom.MISMATCH: "Ranks must make the same collectives in the same order, on tensors of the same size. Look for a "
     "branch that depends on the rank or on its data; then {update}.",
-    Symptom.COLLECTIVE_TIMEOUT: "Suspect the network or a stuck GPU, or process groups that ranks use in different "
-    "orders. `phalanx target check` tries the network, and " + _SEE_NCCL,
+    Symptom.COLLECTIVE_TIMEOUT: _OWN_TIMEOUT + "Suspect the network or a stuck GPU, or process groups that ranks use "
+    "in different orders. `phalanx target check` tries the network, and " + _SEE_NCCL,
     Symptom.INFINIBAND_SETUP: "Check that `ulimit -l` is unlimited on {host}, and that NCCL_IB_HCA and "
     "NCCL_IB_GID_INDEX fit its adapters. " + _SEE_NCCL,
     Symptom.INFINIBAND: "No rank failed by itself, so suspect the link between {host} and the peer named above: "
@@ -71,9 +79,22 @@ _BY_WORDING = (
         "this torch, then {resume}.",
     ),
     (
-        r"raised (ModuleNotFound|FileNotFound)Error",
-        "The job uses the Python on your PATH and a copy of your folder without its ignored files. Install what "
-        "is missing, or bring it in with --link PATH; then {update}.",
+        r"raised ModuleNotFoundError",
+        "Install it in the job's Python, which `phalanx shell {id} -- which python` names, or list it in a file for "
+        "--requirements; then {resume}. If the module is your own, {update}.",
+    ),
+    (
+        r"raised FileNotFoundError",
+        "`phalanx shell {id}` shows the files as the job saw them, and --link PATH brings one in. Then {update}.",
+    ),
+    (
+        r"own timeout ran out while",
+        "To stay longer, stop with torch.distributed.breakpoint() on every rank, or " + _LONGER_TIMEOUT + "; "
+        "then {update}.",
+    ),
+    (
+        r"no debugger can attach",
+        "Remove the breakpoint, then {update}; or debug on another target, such as this machine with --rehearse.",
     ),
     (
         r"loading the modules and the environment",
@@ -93,12 +114,11 @@ _BY_WORDING = (
 )
 
 _BY_KIND = {
-    Kind.EXCEPTION: "Mend the error, then {update}.",
+    Kind.EXCEPTION: "",
     Kind.EXIT: "See why it exited with {logs}; then {update}.",
     Kind.SIGNAL: "See its last output with {logs}. To go on, {resume}.",
     Kind.OUT_OF_MEMORY: "Use fewer loader workers or ranks a node, or give the job more memory; then {resume}.",
-    Kind.HANG: "Ranks must make the same collectives in the same order: look for unequal numbers of batches, or "
-    "work that only some ranks do. If the job was only slow, `phalanx resume {id} --hang-timeout` with more time.",
+    Kind.HANG: _SAME_COLLECTIVES,
     Kind.NETWORK: "Check the network between the nodes, then {resume}.",
     Kind.HARDWARE: "Have {host} checked, then {resume}.",
     Kind.NODE_LOST: "Check that node's health, then {resume}.",
@@ -114,13 +134,18 @@ _BY_KIND = {
 }
 
 
-def next_step(cause: Cause, run_id: str) -> str:
+def next_step(cause: Cause, run_id: str) -> str | None:
+    """Return None where the error says all that there is to say."""
     # A hang's detail is stacks, and an internal error's is our own traceback. Neither is the job's error.
     is_the_jobs = cause.kind not in (Kind.HANG, Kind.INTERNAL_ERROR)
     wording = "\n".join([cause.message, *cause.detail.splitlines()[-3:]]) if is_the_jobs else ""
     advice = next((text for pattern, text in _BY_WORDING if re.search(pattern, wording)), _BY_KIND[cause.kind])
     if cause.symptom:
         advice = _BY_SYMPTOM[cause.symptom]
+    elif cause.kind is Kind.HANG and cause.exit_code == EXIT_TIMED_OUT:
+        advice += " If the job was only slow, `phalanx resume {id} --hang-timeout` with more time."
+    if not advice:
+        return None
     rank = "" if cause.rank is None else f" --rank {cause.rank}"
     return advice.format(
         id=run_id,

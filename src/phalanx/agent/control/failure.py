@@ -87,6 +87,11 @@ class Failure:
         return str(self.error["traceback"]).rstrip() if self.error else "\n".join(self.last_lines)
 
     @property
+    def as_witness(self) -> str:
+        """The detail with its owner's name, for a cause that blames another rank or none."""
+        return f"The error of {self.who}, which waited:\n{self.detail}"
+
+    @property
     def symptom(self) -> Symptom | None:
         return self._recognized[0].symptom if self._recognized else None
 
@@ -141,6 +146,8 @@ class Failure:
                 return Kind.OUT_OF_MEMORY, f"ran out of host memory: {first_line}"
             if self.error.get("aborted"):
                 return Kind.SIGNAL, f"was killed by SIGABRT after an error in native code: {first_line}"
+            if first_line == "bdb.BdbQuit":
+                return Kind.EXCEPTION, "was quit in the debugger"
             return Kind.EXCEPTION, f"raised {first_line}"
         if self.oom_killed and shell_code(code) == 128 + signal.SIGKILL:
             return Kind.OUT_OF_MEMORY, "ran out of host memory and was killed by the kernel"

@@ -37,14 +37,14 @@ def find_cause(failures: list[Failure], left_early: list[Failure], seen: list[Js
     elif left_early and not (timeouts.timed_out(victims[0]) and survivors):
         first = left_early[0]
         message = f"{first.who} exited with code 0 while its peers were still waiting for it"
-        cause = Cause(Kind.EXIT, message, 1, first.rank, first.node, first.host, victims[0].detail)
+        cause = Cause(Kind.EXIT, message, 1, first.rank, first.node, first.host, victims[0].as_witness)
     else:
         cause = _cause_among_victims(victims, survivors, hosts)
 
     def ranks(group: list[Failure]) -> list[int]:
         return sorted({f.rank for f in group if f.rank is not None and f.rank != cause.rank})
 
-    is_shared_by_all = cause.symptom is Symptom.COLLECTIVE_TIMEOUT
+    is_shared_by_all = cause.symptom in (Symptom.COLLECTIVE_TIMEOUT, Symptom.RENDEZVOUS_TIMEOUT) and cause.rank is None
     return replace(cause, followed_by=[] if is_shared_by_all else ranks(victims), also_failed=ranks(culprits))
 
 

@@ -37,25 +37,27 @@ def timed_out(failure: Failure) -> bool:
 
 
 def explain(victims: list[Failure], survivors: list[Json], hosts: dict[int, str]) -> Cause | None:
-    """Explain the timeouts among `victims`, if any can be. `survivors` are the stacks of the ranks that still run."""
+    """Explain the timeouts among `victims`, if any. `survivors` are the stacks of the ranks that still run."""
     waiters = [each for each in victims if timed_out(each)]
     if not waiters:
         return None
     first, collective = waiters[0], _collective_of(waiters[0])
     code = shell_code(first.exit_code or 1)
     others = [each for each in victims if not timed_out(each)]
+    is_forming = _is_forming_a_group(first)
     absent, missed_by_record = _absent_by_flight_recorder(waiters, survivors + list(map(_as_stack, others)))
     if absent := absent or [each for each in _absent(waiters, others, survivors) if not _is_in_a_collective(each)]:
-        collective = missed_by_record or collective
+        collective = None if is_forming else missed_by_record or collective
         node, whose = absent[0]["node"], "its" if len(absent) == 1 else "their"
         missed = f"never arrived at {collective}, and " if collective else ""
         message = f"{stacks.name(absent)} {missed}kept {whose} peers waiting until they timed out"
-        detail = stacks.render(survivors) or first.detail
-        return Cause(
-            Kind.HANG, message, code, absent[0]["rank"], node, hosts[node], detail, symptom=Symptom.ABSENT_RANK
-        )
+        detail = stacks.render(survivors) or first.as_witness
+        symptom = Symptom.RENDEZVOUS_TIMEOUT if is_forming else Symptom.ABSENT_RANK
+        return Cause(Kind.HANG, message, code, absent[0]["rank"], node, hosts[node], detail, symptom=symptom)
     if collective is None or first.rank is None:
-        return None
+        symptom = Symptom.RENDEZVOUS_TIMEOUT if is_forming else Symptom.COLLECTIVE_TIMEOUT
+        message = f"{first.who} timed out waiting for its peers, and no rank was seen to be missing"
+        return Cause(Kind.HANG, message, code, detail=first.as_witness, symptom=symptom)
     ranks_in: dict[Collective | None, list[int]] = defaultdict(list)
     for each in waiters:
         ranks_in[_collective_of(each)].append(each.rank or 0)
@@ -65,7 +67,7 @@ def explain(victims: list[Failure], survivors: list[Json], hosts: dict[int, str]
         return _mismatch(known, waiters, code)
     waits = "; ".join(f"{numbered('rank', ranks)} in {each}" for each, ranks in list(known.items())[:4])
     message = f"a collective timed out, and no rank was seen to be missing from it: {waits}"
-    return Cause(Kind.HANG, message, code, detail=first.detail, symptom=Symptom.COLLECTIVE_TIMEOUT)
+    return Cause(Kind.HANG, message, code, detail=first.as_witness, symptom=Symptom.COLLECTIVE_TIMEOUT)
 
 
 def _mismatch(ranks_in: dict[Collective, list[int]], waiters: list[Failure], code: int) -> Cause:
@@ -123,13 +125,18 @@ def _collective_of(failure: Failure) -> Collective | None:
         groups = _NCCL_GROUP.findall(failure.detail)
         elements = int(work[3]) if work[3] and work[2] in _SAME_SIZE_ON_ALL_RANKS else None
         return Collective(work[2], int(work[1]), groups[-1] if groups else _DEFAULT_GROUP, elements)
-    calls = _PYTHON_CALL.findall(failure.detail)
-    if "init_process_group" in calls or "TCPStore" in failure.message or "DistStoreError" in failure.message:
+    if _is_forming_a_group(failure):
         return None
+    calls = _PYTHON_CALL.findall(failure.detail)
     if failure.recorded and not {"send", "recv"} & set(calls):
         entry = failure.recorded["unfinished"] or failure.recorded["last"]
         return _recorded_collective(entry)
     return Collective(calls[-1]) if calls else None
+
+
+def _is_forming_a_group(failure: Failure) -> bool:
+    calls = _PYTHON_CALL.findall(failure.detail)
+    return "init_process_group" in calls or "TCPStore" in failure.message or "DistStoreError" in failure.message
 
 
 def _recorded_collective(entry: Json) -> Collective:

@@ -124,11 +124,11 @@ OWN_FAULTS = {
     ),
     "a timeout of its own": (
         out.then(out.traceback(2, "TimeoutError: The read timed out"), (1, "n1:7:7 [0] NCCL INFO Destroy COMPLETE")),
-        *("exception", "TimeoutError", "Mend the error"),
+        *("exception", "TimeoutError", None),
     ),
     "a typo": (
         out.traceback(2, "AttributeError: module 'c10d' has no attribute 'default_pg_nccl_timeout'"),
-        *("exception", "AttributeError", "Mend the error"),
+        *("exception", "AttributeError", None),
     ),
     "memlock": (
         out.nccl_exception(2, "system", "Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"),
@@ -156,7 +156,7 @@ def test_a_ranks_own_fault_is_the_cause_although_its_peers_died_first(output, ki
     cause = cause_of(failed(0, out.peer_closed(0)), failed(1, second), failed(2, output))
     assert (cause.rank, cause.node, cause.host, cause.kind, cause.followed_by) == (2, 1, "beta", kind, [0, 1])
     assert shown in cause.message
-    assert advice in next_step(cause, "abc")
+    assert advice in next_step(cause, "abc") if advice else next_step(cause, "abc") is None
     assert "frame #" not in cause.detail
 
 
@@ -190,7 +190,7 @@ USERS_BUGS = {
 def test_a_users_bug_is_never_taken_for_hardware(output):
     cause = cause_of(failed(2, output))
     assert cause.kind != "hardware"
-    assert "not your code" not in next_step(cause, "abc")
+    assert "not your code" not in (next_step(cause, "abc") or "")
 
 
 def test_an_nvlink_error_yields_to_a_peers_death_and_an_unclear_error_to_hardware():
