@@ -75,3 +75,15 @@ def test_the_target_check_passes(user):
 def test_a_script_for_gpus_is_rehearsed(user):
     job = user.run("--rehearse", "--procs-per-node", 2, user.copy("cuda_checks.py"), "basic", "heavy")
     assert len(job.printed("passed (?:ddp_with_mixed_precision|compiled)$")) == 4
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["regroup.py", 0, 6, 5], ["--", "sh", "-c", "python regroup.py 0 4 5 && python regroup.py 4 6 5"]],
+    ids=["forked", "cold, in two programs"],
+)
+def test_ranks_that_are_out_of_step_destroy_their_group_and_form_another(user, command):
+    user.copy("regroup.py")
+    job = user.run("--procs-per-node", 3, "--time", "3m", *command)
+    assert job.printed(r"sums to (\d+)") == [str(3 * number) for number in range(6)] * 3
+    assert job.status()["warnings"] == []

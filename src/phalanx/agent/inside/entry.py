@@ -3,7 +3,7 @@
 import os
 import sys
 
-from phalanx.agent.inside import imports, loaders, probe
+from phalanx.agent.inside import imports, loaders, probe, regroup
 
 
 def enter() -> None:
@@ -12,6 +12,7 @@ def enter() -> None:
     finder.after_import("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter", loaders.shield)
     loaders.shield_forkserver()
     finder.after_import("torch.distributed.distributed_c10d", "_update_default_pg", probe.watch_groups)
+    finder.after_import("torch.distributed.distributed_c10d", "_update_default_pg", regroup.install)
     if os.environ.get("PHALANX_REHEARSE") == "1":
         from phalanx.agent.inside import rehearsal
 
