@@ -125,3 +125,29 @@ def test_a_full_shared_memory_gets_its_hint(user):
     done = subprocess.run(command, cwd=user.project, env=user.env, capture_output=True, text=True)
     assert done.returncode == 1
     assert "Shared memory (/dev/shm) is probably too small" in done.stderr
+
+
+CATCHES = """
+    import sys
+    try:
+        {}["width"]
+    except KeyError:
+        try:
+            sys.exit(3)
+        except SystemExit:
+            LAST_WORDS
+"""
+
+
+def test_an_exception_that_is_caught_and_turned_into_an_exit_is_the_cause(user):
+    job = user.run(user.write("t.py", CATCHES.replace("LAST_WORDS", "sys.exit(4)")), code=4)
+    cause = job.status()["cause"]
+    assert (cause["kind"], cause["message"]) == ("exception", "rank 0 raised KeyError: 'width'")
+    assert 't.py", line 3' in cause["detail"]
+    assert "next" not in job.stderr.partition("KeyError")[2].partition("outputs")[0]
+
+
+@pytest.mark.slow
+def test_an_exit_that_was_called_off_does_not_explain_a_later_one(user):
+    job = user.run(user.write("t.py", CATCHES.replace("LAST_WORDS", "pass") + "    sys.exit(3)"), code=3)
+    assert job.status()["cause"]["message"] == "rank 0 exited with code 3"

@@ -97,6 +97,31 @@ def test_a_live_run_can_be_followed_entered_inspected_and_cancelled_with_its_gra
     assert job.wait(code=130)["attempts"] == 1
 
 
+def test_a_rank_waits_at_a_breakpoint_until_someone_attaches_and_continues(client):
+    script = """
+        import os
+        key = os.environ["KEY"]
+        if os.environ["RANK"] == "1":
+            breakpoint()
+        print("rank", os.environ["RANK"], "has", len(key))
+    """
+    client.set_secret("KEY", "hunter2-hunter2")
+    job = client.start("--nodes", 2, "--secret", "KEY", client.write("t.py", script))
+    if "shell" in client.cannot:
+        assert "no debugger can attach" in job.wait(code=1)["cause"]["message"]
+        assert "no route into a worker" in client.refused("debug", job.id)
+        return
+    until(lambda: "rank 1 waits at a breakpoint at t.py:" in (job.status()["reason"] or ""), "the rank to wait")
+    assert "but rank 1 waits" in client.refused("debug", job.id, "--rank", 0)
+    first = client.phalanx("debug", job.id, stdin=None, input="p 6 * 7, key\n")
+    assert "(42, '***')" in first.stdout
+    assert "rank 1 waits on" in first.stderr
+    client.phalanx("debug", job.id, stdin=None, input="key = 'abc'\nc\n")
+    assert job.wait()["warnings"] == []
+    assert "rank 1 has 3" in job.logs()
+    assert "is succeeded, so no rank waits" in client.refused("debug", job.id)
+
+
 def test_the_time_limit_is_final_and_resume_goes_on_at_another_size(client):
     script = """
         import os, time

@@ -88,5 +88,7 @@ def test_ranks_that_train_apart_under_a_second_launcher_are_warned_about(user):
     assert len(job.status()["warnings"]) == 2
 
 
-def test_ranks_that_form_no_group_are_warned_about(user):
-    assert "no process group was formed" in user.run("--nodes", 2, user.write("t.py", "")).stderr
+def test_ranks_that_use_torch_and_form_no_group_are_warned_about(user):
+    user.write("torch.py", "")  # Its name is all that counts here.
+    job = user.run("--nodes", 2, "--", "sh", "-c", "python -c 'import torch'")
+    assert "no process group was formed" in job.stderr

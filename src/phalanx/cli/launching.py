@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from phalanx.console import terminal
+from phalanx.console.attaching import Attacher
 from phalanx.console.plan import code_fields, print_plan
 from phalanx.console.printer import LogPrinter, follow
 from phalanx.console.report import exit_code, print_closing, shape
@@ -54,8 +55,15 @@ def launch(
         terminal.notice(f"follow it with `phalanx logs -f {run.id}`")
         return terminal.print_json(run.status().to_json()) if as_json else print(run.id)
     printer = LogPrinter(sys.stderr if as_json else sys.stdout, job.nodes, fold=True, hide=hide)
+    reader = LogReader(run, first_attempt=first_attempt)
+    attacher = Attacher(run, reader, printer)
+
+    def between_polls(say: Callable[[str], None]) -> None:
+        interrupts.handle(say)
+        attacher.attach_to_next(meanwhile=lambda: interrupts.handle(say))
+
     try:
-        follow(run, LogReader(run, first_attempt=first_attempt), printer, interrupts.handle)
+        follow(run, reader, printer, between_polls)
     except BrokenPipeError:
         # Whoever read the logs has had enough. The job is not to blame, and its exit code still matters.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -40,6 +40,7 @@ class LogPrinter:
         self._bar_due: dict[Source, tuple[float, float]] = {}
         self._rows_drawn = 0
         self._ended: Event | None = None
+        self._breakpoints: set[tuple[int, str]] = set()
 
     def show(self, entries: Iterable[Line | Event]) -> bool:
         """Print the entries, and return whether there were any."""
@@ -82,6 +83,11 @@ class LogPrinter:
             self.say(details["text"])
         elif kind == "warning":
             self.say(f"{terminal.paint('warning:', 'yellow', sys.stderr)} {details['text']}")
+        elif kind == "breakpoint" and (event.attempt, details["place"]) not in self._breakpoints:
+            # Every rank may stop there, and at every step.
+            self._breakpoints.add((event.attempt, details["place"]))
+            if not details["times_left"]:
+                self.say(details["text"])
         elif kind == "stalled" and not details["fatal"]:
             self.say(f"{terminal.paint('warning:', 'yellow', sys.stderr)} {details['text']}\n{details['detail']}")
         elif kind == "stopping" and details["grace"] > 3 and details["why"] != "cancelled":

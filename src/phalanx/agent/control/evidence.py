@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from phalanx.agent.control import retry_policy, root_cause, timeouts
+from phalanx.agent.control import apart, retry_policy, root_cause, timeouts
 from phalanx.agent.control.failure import Failure
-from phalanx.agent.control.messages import WorkersStopped
+from phalanx.agent.control.messages import GroupsSeen, WorkersStopped
 from phalanx.agent.control.topology import Topology
 from phalanx.record.files import Json
 from phalanx.record.job import Job
 from phalanx.record.launchers import traits
 from phalanx.record.outcome import Cause, Kind, Outcome, State
-from phalanx.record.words import numbered
 
 
 @dataclass
@@ -26,6 +25,7 @@ class Evidence:
     stacks: list[Json] | None = None
     """The stacks of the ranks that ran on after others had lost a peer. None until they are asked for."""
     summaries: dict[int, WorkersStopped] = field(default_factory=dict)
+    groups: dict[int, GroupsSeen] = field(default_factory=dict)
     stop_cause: Cause | None = None
     """Why the attempt was stopped, if that was not for a rank's own failure."""
     cancelled: bool = False
@@ -72,21 +72,12 @@ class Evidence:
             for each in self.failures.values()
         )
 
-    def trained_apart(self) -> str | None:
-        """Return a warning if the ranks should have formed one process group, and did not."""
-        if not traits(self.job.launcher).forms_torch_group or not any(each.probed for each in self.summaries.values()):
-            return None
-        largest = max(each.largest_group for each in self.summaries.values())
-        expected = self.topology.world_size if self.job.has_ranks else self.topology.node_count
-        # Without a group, a failed job just did not get that far, and a once-a-node command may need none.
-        is_suspect = largest > 0 or (self.all_succeeded() and self.job.has_ranks)
-        if not is_suspect or max(1, largest) >= expected:
-            return None
-        formed = f"the largest process group had {largest}" if largest else "no process group was formed"
-        return (
-            f"{numbered('rank', range(expected))} never formed one group of {expected} ({formed}), so they did not "
-            "train together. Call init_process_group() with no rank or world_size, to take both from the environment"
-        )
+    def trained_apart(self, has_ended: bool) -> str | None:
+        """Return a warning if the workers should have formed one process group, and did not."""
+        nodes = self.groups.values()
+        if apart.is_sure(nodes) or (has_ended and apart.is_likely(self.job, nodes, self.all_succeeded())):
+            return apart.warning(self.job, self.topology, nodes)
+        return None
 
     def _cause(self) -> Cause | None:
         cause = self.stop_cause

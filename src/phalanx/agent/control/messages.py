@@ -175,6 +175,33 @@ class NodeLeaving(Report):
 
 
 @dataclass(frozen=True)
+class AtBreakpoint(Report):
+    stop: Json
+    """The fields of a `Stop`."""
+    run_id: str
+
+
+@dataclass(frozen=True)
+class LeftBreakpoint(Report):
+    number: int
+    has_quit: bool = False
+
+
+@dataclass(frozen=True)
+class GroupsSeen(Report):
+    """What a node's processes have done so far that shows whether they train with the others."""
+
+    uses_torch: bool = False
+    largest_group: int = 0
+    in_whole_group: bool = False
+    """A process has been in a group that holds the whole job."""
+    trained_together: bool = False
+    """Such a process has stepped an optimizer."""
+    trained_apart: int = 0
+    """This many ranks have stepped one without. A node's one command counts once."""
+
+
+@dataclass(frozen=True)
 class Stacks(Report):
     request: int
     stacks: list[Json]
@@ -184,8 +211,6 @@ class Stacks(Report):
 class WorkersStopped(Report):
     """The node's last report in an attempt. Its logs are written by then."""
 
-    probed: bool = False
-    largest_group: int = 0
     steps: int = 0
     last_lines: list[str] | None = None
     log_error: str | None = None

@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
-from phalanx.agent.control import messages, retry_policy, stacks
+from phalanx.agent.control import messages, retry_policy, stacks, timeouts
 from phalanx.agent.control.evidence import Evidence
 from phalanx.agent.control.failure import Failure
 from phalanx.agent.control.hang_detector import HangDetector, find_suspect
 from phalanx.agent.control.startup import Startup
 from phalanx.agent.control.topology import Topology
+from phalanx.record.breakpoints import Stop
 from phalanx.record.files import Json
 from phalanx.record.job import Job
 from phalanx.record.outcome import EXIT_PREEMPTED, EXIT_TIMED_OUT, Cause, Kind, Outcome
@@ -88,6 +89,10 @@ class Supervisor:
         self._stack_requests = 0
         self._grace = math.inf
         self._said: set[str] = set()
+        self._warned_apart = False
+        self._at_breakpoints: dict[tuple[int, int], Stop] = {}
+        self._timeout_at_breakpoint: Cause | None = None
+        """Peers have timed out on a rank that is being debugged. The attempt fails when no rank is any more."""
 
     # Inputs
 
@@ -152,6 +157,8 @@ class Supervisor:
         """Move the clock, and act on the current phase's deadlines."""
         self._now = now
         in_phase = now - self._phase_began
+        if self._at_breakpoints:
+            self._hang_detector.restart_clock(now)
         match self.phase:
             case Phase.STOPPING | Phase.ENDED:
                 pass
@@ -165,6 +172,8 @@ class Supervisor:
             case Phase.PREPARING | Phase.RUNNING if self._stack_request is None:
                 if verdict := self._hang_detector.verdict(now):
                     self.request_stacks(functools.partial(self._on_stall, verdict == "hung"))
+            case Phase.DIAGNOSING if self._timeout_at_breakpoint:
+                pass
             case Phase.DIAGNOSING if in_phase >= _WAIT_FOR_CULPRIT:
                 self._stop_after_failure()
             case Phase.DIAGNOSING if in_phase >= _LOOK_FOR_CULPRIT_AFTER and self._evidence.stacks is None:
@@ -199,6 +208,8 @@ class Supervisor:
                     self._stop_after_failure()
                 elif self.phase is Phase.RUNNING:
                     self._enter(Phase.DIAGNOSING)
+                if self.phase is Phase.DIAGNOSING and self._at_breakpoints and timeouts.timed_out(failure):
+                    self._on_timeout_at_breakpoint(failure)
             case messages.WorkerExited(rank, code):
                 evidence.exits += 1
                 # A zero exit counts only if it came unasked: Lightning exits 0 on SIGTERM, unfinished.
@@ -222,6 +233,14 @@ class Supervisor:
             case messages.Stacks(number, seen) if self._stack_request and number == self._stack_request.number:
                 self._stack_request.answers += seen
                 self._stack_request.awaited.discard(node)
+            case messages.GroupsSeen():
+                evidence.groups[node] = report
+                if report.trained_apart:
+                    self._warn_if_apart()
+            case messages.AtBreakpoint(stop, run_id):
+                self._on_breakpoint(Stop(**stop), run_id)
+            case messages.LeftBreakpoint(number, has_quit):
+                self._on_breakpoint_left(node, number, has_quit)
             case messages.WorkersStopped():
                 evidence.summaries[node] = report
                 self._not_stopped.discard(node)
@@ -246,6 +265,38 @@ class Supervisor:
             host = self._evidence.hosts[node]
             text = f"node {node} ({host}) was told to stop: {what}"
             self._fail(Cause(Kind.PREEMPTED, text, EXIT_PREEMPTED, rank, node, host), grace)
+
+    def _on_breakpoint(self, stop: Stop, run_id: str) -> None:
+        text = f"{stop.who} stopped at a breakpoint at {stop.place}"
+        if self._job.can_attach:
+            self._at_breakpoints[stop.node, stop.number] = stop
+            self._effects.event("breakpoint", **stop._asdict(), text=f"{text}; `phalanx debug {run_id}` attaches")
+        else:
+            self._evidence.no_retry_reason = "a restart would stop there too"
+            message, host = f"{text}, and no debugger can attach on this target", self._evidence.hosts[stop.node]
+            self._fail(Cause(Kind.EXIT, message, 1, stop.rank, stop.node, host))
+
+    def _on_breakpoint_left(self, node: int, number: int, has_quit: bool) -> None:
+        if self._at_breakpoints.pop((node, number), None):
+            self._effects.event("continued", node=node, number=number)
+        if has_quit:
+            self._evidence.no_retry_reason = "it was quit in the debugger"
+        if self._timeout_at_breakpoint and not self._at_breakpoints and self.phase is Phase.DIAGNOSING:
+            self._stop_after_failure()
+
+    def _on_timeout_at_breakpoint(self, waiter: Failure) -> None:
+        """A collective's timeout cannot be extended once it has begun, but the prompt need not go with it."""
+        if self._timeout_at_breakpoint is None:
+            stop = next(iter(self._at_breakpoints.values()))
+            text = f"the process group's own timeout ran out while {stop.who} was at a breakpoint at {stop.place}"
+            host = self._evidence.hosts[stop.node]
+            self._timeout_at_breakpoint = Cause(Kind.EXCEPTION, text, 1, stop.rank, stop.node, host, waiter.as_witness)
+            self._say(f"{text}. The prompt stays open, and the attempt fails once it is left")
+
+    def _warn_if_apart(self) -> None:
+        if not self._warned_apart and (warning := self._evidence.trained_apart(self.phase is Phase.ENDED)):
+            self._warned_apart = True
+            self._say(warning)
 
     def _on_survivors_stacks(self, seen: list[Json], silent: list[int]) -> None:
         if self.phase is not Phase.DIAGNOSING:
@@ -284,8 +335,7 @@ class Supervisor:
             self._stop_after_failure()
         if self.phase is Phase.STOPPING and not self._not_stopped:
             self._enter(Phase.ENDED)
-            if warning := self._evidence.trained_apart():
-                self._say(warning)
+            self._warn_if_apart()
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._phase_began = phase, self._now
@@ -301,7 +351,9 @@ class Supervisor:
 
     def _stop_after_failure(self) -> None:
         # Ranks that were given time to save keep it, even if one of them fails meanwhile.
-        if self.phase is not Phase.STOPPING:
+        if self.phase is not Phase.STOPPING and self._timeout_at_breakpoint:
+            self._fail(self._timeout_at_breakpoint)
+        elif self.phase is not Phase.STOPPING:
             self._stop(self._failure_grace, "a rank failed")
 
     def _stop(self, grace: float, why: str) -> None:

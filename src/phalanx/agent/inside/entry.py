@@ -3,16 +3,18 @@
 import os
 import sys
 
-from phalanx.agent.inside import imports, loaders, probe, regroup
+from phalanx.agent.inside import debugger, imports, loaders, probe, regroup
 
 
 def enter() -> None:
+    debugger.install()
     finder = imports.Finder()
     sys.meta_path.insert(0, finder)
     finder.after_import("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter", loaders.shield)
     loaders.shield_forkserver()
     finder.after_import("torch.distributed.distributed_c10d", "_update_default_pg", probe.watch_groups)
     finder.after_import("torch.distributed.distributed_c10d", "_update_default_pg", regroup.install)
+    finder.after_import("torch.optim.optimizer", "Optimizer", probe.watch_optimizers)
     if os.environ.get("PHALANX_REHEARSE") == "1":
         from phalanx.agent.inside import rehearsal
 

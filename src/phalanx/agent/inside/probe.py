@@ -1,12 +1,14 @@
 """The probe tells a rank's agent of its progress, the groups it forms, its stack, and the exception that ends it.
 
-Nothing here runs in the training loop. A thread wakes twice a second and reads counters that torch keeps.
+The training loop only sets a flag at each optimizer step. A thread wakes twice a second and reads torch's counters.
 """
 
 import _thread
 import atexit
+import builtins
 import contextlib
 import faulthandler
+import functools
 import os
 import re
 import select
@@ -25,7 +27,11 @@ STACK_SIGNAL = signal.SIGURG
 """This signal asks for a stack when C code holds the interpreter. A process without the probe ignores it."""
 
 _INTERVAL = 0.5
+_OTHER_TRANSPORTS = ("horovod", "mpi4py.MPI", "torchft", "hivemind")
+_ONLY_AN_EXIT = ("Exit", "Abort")
+"""click and Typer raise these in order to exit."""
 _probe: "_Probe | None" = None
+_has_stepped = False
 
 
 def start_if_rank() -> None:
@@ -50,6 +56,24 @@ def watch_groups(c10d: ModuleType) -> None:
     vars(c10d)["_update_default_pg"] = update_and_report
 
 
+def watch_optimizers(optim: ModuleType) -> None:
+    create = optim.Optimizer.__init__
+
+    @functools.wraps(create)
+    def create_and_watch(*args: Any, **kwargs: Any) -> None:
+        _start()  # As with a group: `accelerate launch` may have started this trainer, and formed none.
+        create(*args, **kwargs)
+
+    def note_step(*_: object) -> None:
+        # No more than this, since `torch.compile` may trace it.
+        global _has_stepped
+        _has_stepped = True
+
+    if hasattr(optim, "register_optimizer_step_post_hook"):
+        optim.Optimizer.__init__ = create_and_watch
+        optim.register_optimizer_step_post_hook(note_step)
+
+
 def stack_file(agent_socket: str, pid: int) -> str:
     return os.path.join(os.path.dirname(agent_socket), f"stack-{pid}")
 
@@ -71,6 +95,7 @@ class _Probe:
         self._active = True
         self._c10d: ModuleType | None = None
         self._sent_counts: dict[str, int] = {}
+        self._sent_uses = (False, False, False)
         self._channel.send("hello", pid=os.getpid(), slot=os.environ["PHALANX_SLOT"], rank=os.environ.get("RANK"))
 
         dump = os.open(stack_file(agent_socket, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -87,6 +112,9 @@ class _Probe:
                 signal.set_wakeup_fd(taken)
 
         sys.excepthook = self._wrap_excepthook(sys.excepthook)
+        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit"), (os, "_exit")):
+            if hasattr(module, name):
+                setattr(module, name, self._wrap_exit(getattr(module, name)))
         atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._stop_in_child)
         # A bare thread stays out of `threading.enumerate()`, and with this mask it takes no signal.
@@ -101,7 +129,7 @@ class _Probe:
             self._send_updates()
             self._c10d = c10d if group is not None else None
             if group is not None:
-                self._channel.send("group", size=group.size())
+                self._channel.send("group", size=group.size(), rank=group.rank())
 
     def _serve(self) -> None:
         poller = select.poll()
@@ -122,6 +150,10 @@ class _Probe:
         with contextlib.suppress(OSError):
             if signal.SIGTERM in os.read(self._signals, 4096):
                 self._channel.send("terminated")
+        uses = ("torch" in sys.modules, _has_stepped, self._sent_uses[2] or _has_other_transport())
+        if uses != self._sent_uses:
+            self._sent_uses = uses
+            self._channel.send("uses", uses=uses)
         counts = {**self._sent_counts, **self._collectives()}
         if reports := getattr(sys.modules.get("phalanx.train.reports"), "count", 0):
             counts["reports"] = reports
@@ -166,6 +198,32 @@ class _Probe:
 
         return print_and_report
 
+    def _wrap_exit(self, leave: Callable[..., Any]) -> Callable[..., Any]:
+        """Python shows no hook the exception that a handler turns into an exit code, as Hydra's does."""
+
+        @functools.wraps(leave)
+        def report_and_exit(*args: object, **kwargs: object) -> Any:
+            # A signal handler may call this while its thread holds the lock.
+            if self._active and _thread.get_ident() == self._main_thread and self._lock.acquire(timeout=_INTERVAL):
+                try:
+                    self._send_updates()
+                    self._report_exit(next(iter([*args, *kwargs.values()]), None))
+                finally:
+                    self._lock.release()
+            return leave(*args, **kwargs)
+
+        return report_and_exit
+
+    def _report_exit(self, code: object) -> None:
+        error = sys.exc_info()[1] if code is not None else None
+        while error is not None and (isinstance(error, SystemExit) or type(error).__name__ in _ONLY_AN_EXIT):
+            error = error.__context__
+        exception = _describe(error, from_own_code=True) if isinstance(error, Exception) else None
+        if exception and isinstance(code, str):
+            exception["traceback"] += code
+        number = code % 256 if isinstance(code, int) else 1
+        self._channel.send("exit_called", code=number, exception=exception, recorded=exception and _gloo_record())
+
     def _finish(self) -> None:
         # From here on the thread must not enter torch, which aborts if the interpreter ends under it.
         if self._active:
@@ -190,20 +248,27 @@ class _Probe:
                 signal.set_wakeup_fd(taken)
 
 
+def _has_other_transport() -> bool:
+    has_rpc = getattr(sys.modules.get("torch._C._distributed_rpc"), "_is_current_rpc_agent_set", bool)
+    return has_rpc() or any(name in sys.modules for name in _OTHER_TRANSPORTS)
+
+
 def _gloo_record() -> dict[str, Any] | None:
     with contextlib.suppress(Exception):
         return flight_recorder.summarize(torch_versions.dump_gloo_flight_recorder())
     return None
 
 
-def _describe(error: BaseException) -> dict[str, str]:
+def _describe(error: BaseException, from_own_code: bool = False) -> dict[str, str]:
+    """`from_own_code` leaves out the frames of a library that called the job's code, which would bury it."""
     import traceback
 
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not re.search("-packages/|/runtime/phalanx/", frame.filename)] or frames
+    limit = frames.index(own[0]) - len(frames) if from_own_code and own else None
     summary = next(line for line in traceback.format_exception_only(error) if not line.startswith(" "))
     return {
         "summary": summary.strip()[:2000],
         "place": f"{type(error).__name__} at {own[-1].filename}:{own[-1].lineno}" if own else "",
-        "traceback": "".join(traceback.format_exception(error))[-20000:],
+        "traceback": "".join(traceback.format_exception(error, limit=limit))[-20000:],
     }

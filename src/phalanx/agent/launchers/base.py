@@ -43,7 +43,7 @@ class Launcher(ABC):
         self._ready = ready
         self._tell = tell
         self._cleanup = contextlib.ExitStack()
-        self._topology = ready.topology
+        self.topology = ready.topology
         self.is_head = context.node == ready.topology.head
         self.ranks = ready.topology.ranks_on(context.node)
         self.services = Services(context, attempt, self._cleanup)
@@ -90,7 +90,7 @@ class PerRank(Launcher):
     def workers(self, order: messages.StartWorkers) -> list[WorkerSpec]:
         specs = []
         for rank in self.ranks:
-            env = environment.for_rank(self._ready.env, self._topology, self._attempt, rank, order)
+            env = environment.for_rank(self._ready.env, self.topology, self._attempt, rank, order)
             specs.append(WorkerSpec(rank, self._ready.command, env | self._variables(rank, order)))
         return specs
 

@@ -78,7 +78,7 @@ class Mpi(PerRank):
         return (read_json(self._folder / str(rank)) or {}) | ours
 
     async def _start_mpirun(self, env: Env) -> None:
-        context, topology = self._context, self._topology
+        context, topology = self._context, self.topology
         if not shutil.which("mpirun", path=env.get("PATH")):
             raise context.fault(Kind.CHECK_FAILED, "--launcher mpi needs Open MPI, and mpirun is not on the PATH", 127)
         asked = ["mpirun", "--version"]

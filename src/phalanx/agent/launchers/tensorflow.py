@@ -22,6 +22,6 @@ class TensorFlow(PerRank):
             # A worker takes every GPU that it sees.
             visible = self._ready.env.get("CUDA_VISIBLE_DEVICES")
             gpus = visible.split(",") if visible else list(map(str, range(job.gpus_per_node)))
-            first = self._topology.local_rank(rank) * share
+            first = self.topology.local_rank(rank) * share
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + share])
         return env

@@ -13,7 +13,7 @@ class Torchrun(Launcher):
     reports_ranks_exceptions = True
 
     def workers(self, order: messages.StartWorkers) -> list[WorkerSpec]:
-        context, topology = self._context, self._topology
+        context, topology = self._context, self.topology
         pipe_prefix = str(context.scratch / f"{self._attempt.number}-rank-")
         torchrun = [
             *(command.python_for(self._ready.command, self._ready.env), "-m", "torch.distributed.run"),

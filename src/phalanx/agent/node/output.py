@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from phalanx.agent.node.file_writer import FileWriter
@@ -88,6 +89,8 @@ class Output:
         self.bytes_read = 0
         self.is_muted = False
         """While true, only the tail is kept."""
+        self.listeners: list[Callable[[list[str]], None]] = []
+        """Each is given the whole lines as they come, masked."""
         self._splitter = LineSplitter()
         self._loop = asyncio.get_running_loop()
         self._bar_timer: asyncio.TimerHandle | None = None
@@ -143,6 +146,8 @@ class Output:
             now = stamp(time.time())
             if not self.is_muted:
                 self._submit([LogLine(now, line) for line in lines])
+            for listener in self.listeners:
+                listener(lines)
             self.tail.extend(line[:_TAIL_WIDTH] for line in lines[-_KEPT_LINES:])
             self._bar_written = ""
             self._bar_interval = _FIRST_BAR_INTERVAL

@@ -34,9 +34,16 @@ class Probe:
     ancestors: set[int] = field(default_factory=set)
     counts: dict[str, int] = field(default_factory=dict)
     formed_group: bool = False
+    uses_torch: bool = False
+    has_stepped: bool = False
+    """It has stepped an optimizer."""
+    has_other_transport: bool = False
+    """It can reach its peers without a default process group."""
     exiting: bool = False
     closed_at: float = -math.inf
     exception: Json | None = None
+    caught: dict[int, Json] = field(default_factory=dict)
+    """The exception that it was handling when it last called `sys.exit`, under that exit code."""
     recorded: Json | None = None
     """What gloo's flight recorder held when the exception was raised."""
     answer: "asyncio.Future[object] | None" = None
@@ -101,6 +108,11 @@ class Probes:
                 probe.ancestors = set(processes.ancestors(probe.pid))
             elif message["type"] == "counts":
                 probe.counts = message["counts"]
+            elif message["type"] == "uses":
+                probe.uses_torch, probe.has_stepped, probe.has_other_transport = message["uses"]
+            elif message["type"] == "exit_called":
+                exception, probe.recorded = self._mask.hide_in(message["exception"]), message["recorded"]
+                probe.caught = {message["code"]: exception} if exception else {}
             elif message["type"] == "exiting":
                 probe.exiting = True
             elif message["type"] == "raised":

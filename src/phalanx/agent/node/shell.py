@@ -14,8 +14,9 @@ from pathlib import Path
 
 from phalanx.agent.containers import tools
 from phalanx.agent.control.topology import Topology
-from phalanx.agent.node import environment, software
+from phalanx.agent.node import debug_client, environment, software
 from phalanx.agent.node.channel import Channel
+from phalanx.record import breakpoints
 from phalanx.record.files import read_json
 from phalanx.record.folder import Launch
 
@@ -30,6 +31,8 @@ def main(launch_dir: Path, node: int, command: list[str], in_container: bool) ->
     if tools.of(job, launch).needs_shim and not in_container:
         scratch = None if env is None else Path(agent_socket).parent
         return _enter_container(launch, scratch, ["enclosed-shell", str(node), *command])
+    if command[:1] == [breakpoints.ATTACH]:
+        return debug_client.main(agent_socket, int(command[1]))
     if env is None:
         env = environment.for_node(launch, job, Topology.fixed(job), environment.Placement(node))
         if job.setup or job.modules or job.environment or job.requirements:
@@ -49,11 +52,11 @@ def _enter_container(launch: Launch, scratch: Path | None, arguments: list[str])
     job = launch.job()
     tool = tools.of(replace(job, secrets={}, gpus_per_node=job.gpus_per_node if scratch else 0), launch)
     inside = [*tool.runtime, *arguments]
+    signal.signal(signal.SIGINT, lambda *_: None)
     if scratch and (prefix := tool.exec_prefix(scratch)):
         return subprocess.call([*prefix, *inside])
     with tempfile.TemporaryDirectory(prefix="phalanx-") as empty:
         prefix = tool.run_prefix(scratch or Path(empty), os.environ, terminal=True)
-        signal.signal(signal.SIGINT, lambda *_: None)
         loading = software.load_modules(job.outer_modules, may_be_absent=True)
         return subprocess.call(["/bin/bash", "-c", f'{loading}exec "$@"', "bash", *prefix, *inside])
 

@@ -9,6 +9,7 @@ from phalanx.agent.context import Context
 from phalanx.agent.control import messages
 from phalanx.agent.launchers.base import Tell, WorkerSpec
 from phalanx.agent.node import environment, processes
+from phalanx.agent.node.breakpoints import Breakpoints
 from phalanx.agent.node.environment import Env
 from phalanx.agent.node.probes import Probes
 from phalanx.agent.node.readiness import Readiness
@@ -32,6 +33,7 @@ class WorkerGroup:
         self._tell = tell
         self.launcher = launchers.CLASSES[context.job.launcher](context, attempt, ready, tell)
         self.monitor = WorkerMonitor(context, attempt, self.launcher, probes, tell)
+        self._breakpoints = Breakpoints(context, self.monitor.outputs, tell)
         self.attempt_env: Env = {}
         """The variables that all workers of this attempt share. It is empty until they are started."""
         self._kill_at = float("inf")
@@ -42,6 +44,7 @@ class WorkerGroup:
         self.attempt_env |= self._ready.flight_recorder_variables(attempt)
         conventions.write_host_names(context.job, context.scratch, self._ready.env, order.addresses)
         self.launcher.watch()
+        await self._breakpoints.listen()
         if context.job.has_ranks:
             for rank in self.launcher.ranks:
                 self.monitor.outputs[rank] = context.output(attempt, "rank", rank)
@@ -70,6 +73,8 @@ class WorkerGroup:
         while self.monitor.running() and self._time_left() > 0:
             for worker in self.monitor.running():
                 _ask_to_stop(worker)
+            # After the signal, so that only a rank with a handler runs on.
+            self._breakpoints.close()
             await self._wait(min(0.1, self._time_left()), asyncio.FIRST_COMPLETED)
         self.monitor.killed = True
         for worker in self.monitor.running():
@@ -79,6 +84,7 @@ class WorkerGroup:
 
     async def clean_up(self) -> messages.WorkersStopped:
         """End whatever the stopped workers left behind, and return the node's last report."""
+        self._breakpoints.close()
         if self.monitor.outputs:
             await self._sweep()
         return await self.monitor.close()

@@ -14,6 +14,7 @@ from phalanx.agent.launchers import torchrun
 from phalanx.agent.launchers.base import Launcher, Tell
 from phalanx.agent.node import processes, resources
 from phalanx.agent.node.children import Child, finishes
+from phalanx.agent.node.groups import Groups
 from phalanx.agent.node.output import Output
 from phalanx.agent.node.probes import Probe, Probes
 from phalanx.record.files import Json
@@ -50,6 +51,8 @@ class Worker:
     def trainers(self) -> list[Probe]:
         """List the innermost live Python processes: not a shell or a launcher around them, nor their helpers."""
         live = [probe for probe in self.probes if probe.channel.open]
+        at_work = {probe.pid for probe in live if probe.formed_group or probe.has_stepped}
+        live = [probe for probe in live if probe.formed_group or not at_work & probe.ancestors]
         return [probe for probe in live if not any(probe.pid in other.ancestors for other in live)]
 
 
@@ -68,7 +71,8 @@ class WorkerMonitor:
         """By the name that their probes give as their slot."""
         self._early: dict[str, list[tuple[Probe, Json]]] = defaultdict(list)
         """A forked rank's first messages may arrive before the fork server has sent its process id."""
-        self._largest_group = 0
+        self._groups = Groups(launcher.topology, context.job.has_ranks)
+        self._groups_seen = messages.GroupsSeen()
         self._oom_kills = resources.oom_kills()
         self._unwatched: set[int] = set()
         self._warned_of_launcher = False
@@ -90,7 +94,11 @@ class WorkerMonitor:
         elif message["type"] == "hello":
             worker.probes.append(probe)
         elif message["type"] == "group":
-            self._on_group(worker, probe, message["size"])
+            self._on_group(worker, probe)
+            self._groups.formed(probe, message["size"], message["rank"])
+            self._report_groups()
+        elif message["type"] == "uses":
+            self._report_groups()
         elif message["type"] == "terminated":
             self._on_sigterm(worker, probe)
         elif message["type"] == "raised":
@@ -163,20 +171,22 @@ class WorkerMonitor:
             (self._context.scratch / f"stack-{probe.pid}").unlink(missing_ok=True)
         first = next(iter(self.outputs.values()), None)
         return messages.WorkersStopped(
-            probed=bool(probes),
-            largest_group=self._largest_group,
             steps=max((sum(probe.counts.values()) for probe in probes), default=0),
             last_lines=list(first.tail)[-_LINES_FOR_PROGRESS:] if first and self._launcher.is_head else None,
             log_error=self._log_error(),
         )
 
-    def _on_group(self, worker: Worker, probe: Probe, size: int) -> None:
+    def _on_group(self, worker: Worker, probe: Probe) -> None:
         probe.formed_group = True
-        self._largest_group = max(self._largest_group, size)
         is_inside_a_rank = any(other.pid in probe.ancestors and other.rank is not None for other in worker.probes)
         if is_inside_a_rank and self._context.job.has_ranks and not self._warned_of_launcher:
             self._warned_of_launcher = True
             self._tell(messages.Notice(_SECOND_LAUNCHER, is_warning=True))
+
+    def _report_groups(self) -> None:
+        if (seen := self._groups.summary(self._all_probes())) != self._groups_seen:
+            self._groups_seen = seen
+            self._tell(seen)
 
     def _on_sigterm(self, worker: Worker, probe: Probe) -> None:
         # Below a node's one command, SIGTERM is also how torchrun stops the peers of a failed rank.
@@ -196,12 +206,14 @@ class WorkerMonitor:
             for index, (rank, rank_code) in enumerate(failed.items()):
                 # After the first, torchrun itself ends the rest.
                 if index == 0 or rank_code not in _ENDED_BY_SIGTERM:
-                    self._report_failure(worker, rank, rank_code, exceptions.get(rank))
+                    self._report_failure(
+                        worker, rank, rank_code, exceptions.get(rank) or _caught(worker, rank_code, rank)
+                    )
         elif raised and (code == 1 or raised[0].pid == worker.pid):
             blamed = raised[0].rank if worker.rank is None else worker.rank
             self._report_failure(worker, blamed, code, raised[0].exception)
         else:
-            self._report_failure(worker, worker.rank, code, None)
+            self._report_failure(worker, worker.rank, code, _caught(worker, code))
 
     def _report_failure(self, worker: Worker, rank: int | None, code: int | None, exception: Json | None) -> None:
         if (self.stopping and code in _ENDED_BY_SIGTERM) or (self.killed and code == -signal.SIGKILL):
@@ -253,3 +265,10 @@ class WorkerMonitor:
 
     def _log_error(self) -> str | None:
         return next((output.log.error for output in self.outputs.values() if output.log.error), None)
+
+
+def _caught(worker: Worker, code: int, rank: int | None = None) -> Json | None:
+    """Find the exception that the worker's last program, or that `rank` below it, caught and turned into `code`."""
+    probes = [probe for probe in worker.probes if rank in (None, probe.rank)]
+    last = max(probes, key=lambda probe: (probe.pid == worker.pid, probe.closed_at), default=None)
+    return last.caught.get(code) if last else None

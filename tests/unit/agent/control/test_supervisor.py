@@ -8,8 +8,10 @@ from phalanx.agent.control import messages
 from phalanx.agent.control.failure import Failure
 from phalanx.agent.control.supervisor import EarlierAttempts, Phase, Supervisor
 from phalanx.agent.control.topology import Topology
+from phalanx.record.breakpoints import Stop
 from phalanx.record.job import Job
 from phalanx.record.outcome import Cause, Kind
+from phalanx.runs.advice import next_step
 
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:544] Connection closed by peer"
 VERSIONS = {"python": "3.11.7", "torch": "2.7.1"}
@@ -81,7 +83,7 @@ class Scene:
     def end(self, **summary):
         assert self.supervisor.phase is Phase.STOPPING
         for node in (0, 1):
-            self.say(node, messages.WorkersStopped(probed=True, largest_group=2, **summary))
+            self.say(node, messages.WorkersStopped(**summary))
         assert self.supervisor.phase is Phase.ENDED
         return self.supervisor.outcome(self.now)
 
@@ -242,3 +244,74 @@ def test_an_abort_outweighs_zero_exits():
     scene.exit(1, 0)
     scene.supervisor.abort(Cause(Kind.INTERNAL_ERROR, "a bug"))
     assert scene.end().state == "failed"
+
+
+TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 5000ms for recv operation"
+
+
+def at_a_breakpoint(**options):
+    scene = Scene(**options)
+    scene.start()
+    scene.say(1, messages.AtBreakpoint(Stop(1, 1, 1, "t.py:3")._asdict(), "abc"))
+    return scene
+
+
+def warnings(scene):
+    return [details["text"] for event, details in scene.events if event == "warning"]
+
+
+def test_time_at_a_breakpoint_is_no_stall_but_time_after_it_is():
+    scene = at_a_breakpoint(hang_timeout=60, startup_timeout=60)
+    scene.wait(10_000)
+    scene.say(1, messages.LeftBreakpoint(1))
+    scene.wait(59)
+    assert not scene.sent(messages.SendStacks)
+    scene.wait(1)
+    scene.stacks(0)
+    scene.stacks(1, SLEEPING)
+    cause = scene.end().cause
+    assert cause.kind == "hang"
+    assert "--hang-timeout` with more time" in next_step(cause, "abc")
+
+
+def test_a_peers_timeout_leaves_the_prompt_open_and_then_fails_the_attempt():
+    scene = at_a_breakpoint()
+    scene.exit(0, 1, TIMED_OUT)
+    scene.wait(10_000)
+    assert not scene.graces()
+    assert "The prompt stays open" in warnings(scene)[0]
+    scene.say(1, messages.LeftBreakpoint(1))
+    scene.exit(1, 0)
+    cause = scene.end().cause
+    assert cause.message == "the process group's own timeout ran out while rank 1 was at a breakpoint at t.py:3"
+    assert "torch.distributed.breakpoint()" in next_step(cause, "abc")
+
+
+def test_a_peers_own_error_and_the_time_limit_end_a_wait_at_a_breakpoint():
+    scene = at_a_breakpoint()
+    scene.exit(0, 1, "KeyError: 1")
+    assert scene.end().cause.rank == 0
+    scene = at_a_breakpoint(earlier={"time_left": 100})
+    scene.exit(0, 1, TIMED_OUT)
+    scene.wait(100)
+    assert scene.end().cause.kind == "time_limit"
+
+
+def test_a_breakpoint_to_which_nothing_can_attach_fails_the_run():
+    outcome = at_a_breakpoint(can_attach=False).end()
+    assert "t.py:3, and no debugger can attach" in outcome.cause.message
+    assert outcome.reason
+    assert "Remove the breakpoint" in next_step(outcome.cause, "abc")
+
+
+def test_training_apart_is_told_once_and_while_it_runs():
+    scene = Scene(launcher="node")
+    scene.start()
+    scene.say(0, messages.GroupsSeen(uses_torch=True, trained_apart=1))
+    assert not warnings(scene)
+    scene.say(1, messages.GroupsSeen(uses_torch=True, trained_apart=1))
+    assert "nodes 0-1 never formed one group (no process group was formed)" in warnings(scene)[0]
+    scene.say(1, messages.GroupsSeen(uses_torch=True, largest_group=1, trained_apart=1))
+    scene.cancel()
+    scene.end()
+    assert len(warnings(scene)) == 1
