@@ -126,6 +126,21 @@ def test_cancel_lets_a_rank_at_a_prompt_save(user):
 
 
 @pytest.mark.slow
+def test_ctrl_c_detaches_from_a_step_and_the_next_stop_attaches_again(user):
+    user.copy("gated.py")
+    terminal = Terminal(user, "run", user.write("t.py", "breakpoint()\nimport gated\nprint('end')"))
+    terminal.expect("(Pdb) ")
+    terminal.type("until 3\n", "is up")
+    terminal.type(CTRL_C, "is still busy")
+    user.only_job().release()
+    terminal.expect("attached to rank 0 at t.py:3", "(Pdb) ")
+    terminal.type(CTRL_D, "waits on")
+    terminal.process.terminate()
+    terminal.expect("was cancelled")
+    assert terminal.wait() == 130
+
+
+@pytest.mark.slow
 def test_nothing_waits_where_the_debugger_is_off_or_has_input_of_its_own(user):
     line = "PYTHONBREAKPOINT=0 python t.py && printf 'p 6 * 7\\nc\\n' | python t.py"
     user.write("t.py", "breakpoint()\nprint('went on')")

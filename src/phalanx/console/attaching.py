@@ -67,9 +67,10 @@ class Attacher:
 
 def _on_terminal(command: list[str], meanwhile: Callable[[], None]) -> int:
     """Run a command whose Ctrl-C is its own. It writes to the terminal even if the log goes to a file."""
+    screen = 2 if os.isatty(2) else 0
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: None))
-        process = cleanup.enter_context(subprocess.Popen(command, stdout=0, stderr=0))
+        process = cleanup.enter_context(subprocess.Popen(command, stdout=screen, stderr=screen))
         cleanup.callback(process.terminate)
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
