@@ -22,6 +22,7 @@ def watch(runs: Mapping[str, Run], tailed: Collection[str], timeout: float | Non
         return True
     live, began = dict(runs), time.monotonic()
     states: dict[str, State] = {}
+    reasons: dict[str, str | None] = {}
     readers = {name: LogReader(runs[name]) for name in tailed}
     printers = {
         name: LogPrinter(
@@ -45,7 +46,9 @@ def watch(runs: Mapping[str, Run], tailed: Collection[str], timeout: float | Non
             if status.state != states.get(name) and is_notable and not status.out_of_touch:
                 why = status.cause.message if status.cause else status.reason
                 terminal.notice(f"{name} ({status.id}): {status.state}{f'; {why}' if why else ''}")
-            states[name] = status.state
+            if status.at_breakpoint and name not in printers and status.reason != reasons.get(name):
+                terminal.notice(f"{name} ({status.id}): {status.reason}")
+            states[name], reasons[name] = status.state, status.reason
         if live and timeout is not None and time.monotonic() - began >= timeout:
             return False
         if live:

@@ -83,6 +83,8 @@ class Job:
     startup_timeout: float | None = None
     join_timeout: float = 300
     heartbeat_timeout: float = 60
+    can_attach: bool = True
+    """Clients can reach its nodes, so a rank may wait at a breakpoint."""
     options: Json = field(default_factory=dict)
     """The values of the options that are declared `for_nodes`, by key."""
     rehearse: bool = False

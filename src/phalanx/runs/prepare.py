@@ -198,6 +198,7 @@ def _job(spec: JobSpec, command: list[str], target: Target, paths: Paths, in_cod
         "setup": spec.setup and commands.strict(spec.setup),
         "secrets": secret_names(spec.secrets),
         "storage": storage,
+        "can_attach": "shell" not in backend.cannot,
         "options": {key: getattr(spec, key) for key, option in OPTIONS.items() if option.for_nodes},
         # The agents may be on other machines, and learn of it from the job.
         "env": {debug.VARIABLE: "1", **spec.env} if debug.is_on() else spec.env,

@@ -103,9 +103,11 @@ class Run:
 
     def wait(self, timeout: float | None = None, say: Callable[[str], None] = lambda text: None) -> Status:
         """Return the status once the run has ended and its processes are gone, or at the timeout."""
-        began, timer = time.monotonic(), PollTimer(self, say)
+        began, timer, said = time.monotonic(), PollTimer(self, say), None
         while True:
             status = self.status()
+            if status.at_breakpoint and status.reason != said:
+                say(said := str(status.reason))
             if not timer.waits_out(status.reason if status.out_of_touch else None) and not status.state.live:
                 break
             if timeout is not None and time.monotonic() - began >= timeout:

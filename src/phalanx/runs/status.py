@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from phalanx.backends.base import Backend, SchedulerState, SchedulerStatus
+from phalanx.record import breakpoints
 from phalanx.record.files import Json
 from phalanx.record.folder import Launch
 from phalanx.record.outcome import Cause, State
@@ -37,6 +38,10 @@ class Status:
     in_place: bool = False
     warning: str | None = None
     """The latest that the agents gave in the last attempt, such as that the ranks trained apart."""
+
+    @property
+    def at_breakpoint(self) -> bool:
+        return self.state is State.RUNNING and "`phalanx debug " in (self.reason or "")
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -98,6 +103,8 @@ def _unfinished(launch: Launch, scheduler_status: SchedulerStatus | None) -> tup
     state = State.RUNNING if "running" in events else State.STARTING
     if "stopping" in events:
         return state, f"stopping: {events['stopping']['why']}"
+    if "breakpoint" in events and (stops := breakpoints.waiting(attempts[-1].events())):
+        return State.RUNNING, f"{breakpoints.describe(stops)}; `phalanx debug {launch.run.id}` attaches"
     if state is State.RUNNING:
         return state, None
     return state, "setting up" if "joined" in events else "waiting for nodes to join"
