@@ -72,7 +72,8 @@ def _spec(flags: dict[str, Any], words: list[str], is_module: bool) -> "JobSpec"
     if is_module:
         return with_flags({"command": ["python", "-m", *words]}, flags)
     if is_batch_script(words[0]):
-        return with_flags(translate_to_run(words, flags["nodes"]), flags, lambda key: f"{words[0]}: {key}")
+        values = translate_to_run(words, flags["nodes"], flags["env"], flags["on"])
+        return with_flags(values, flags, lambda key: f"{words[0]}: {key}")
     if len(words) == 1 and is_shell_line(words[0]):
         return with_flags({"command": words[0]}, flags)
     if not _is_job_file(words[0]):

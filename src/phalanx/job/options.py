@@ -58,6 +58,8 @@ class Software(OptionGroup):
 
     setup: str | None = option("COMMAND", TARGET, label="Set-up", read=checks.lines)
     """Run once a node, node 0 first. Its exports reach the ranks."""
+    on_success: str | None = option("COMMAND", RUN, read=checks.lines)
+    """Run once, on node 0, after all ranks succeed. Its failure fails the run."""
     modules: list[str] = option("NAME", TARGET, check=checks.modules, joins_defaults=True)
     """Load this module first. Repeatable."""
     environment: str | None = option("NAME|PREFIX", TARGET, cancels=("requirements",), cancels_defaults=("image",))

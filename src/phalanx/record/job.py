@@ -95,6 +95,7 @@ class Job:
     linked_inputs: list[str] = field(default_factory=list)
     """What the frozen code's own links lead to, which a container must be shown."""
     in_place: bool = False
+    on_success: str | None = None
 
     @classmethod
     def from_json(cls, stored: Json) -> "Job":

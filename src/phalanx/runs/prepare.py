@@ -196,6 +196,7 @@ def _job(spec: JobSpec, command: list[str], target: Target, paths: Paths, in_cod
         "requirements": spec.requirements and in_code.in_code(spec.requirements),
         "source_dir": str(paths.source_dir),
         "setup": spec.setup and commands.strict(spec.setup),
+        "on_success": spec.on_success and commands.strict(spec.on_success),
         "secrets": secret_names(spec.secrets),
         "storage": storage,
         "can_attach": "shell" not in backend.cannot,

@@ -29,6 +29,7 @@ class Evidence:
     stop_cause: Cause | None = None
     """Why the attempt was stopped, if that was not for a rank's own failure."""
     cancelled: bool = False
+    on_success_done: bool = False
     no_retry_reason: str | None = None
 
     def outcome(self, ended: float) -> Outcome:
@@ -44,6 +45,9 @@ class Evidence:
         return Outcome(State.FAILED, ended, cause, self.no_retry_reason, reached)
 
     def all_succeeded(self) -> bool:
+        return self.workers_succeeded() and (self.on_success_done or not self.job.on_success)
+
+    def workers_succeeded(self) -> bool:
         return len(self.finished) == self._worker_count() and not self.failures
 
     def all_accounted_for(self) -> bool:
@@ -53,7 +57,7 @@ class Evidence:
 
     def still_needs(self, node: int) -> bool:
         """Whether `node` has workers that have not finished. A driver needs every node to the end."""
-        if traits(self.job.launcher).has_driver:
+        if traits(self.job.launcher).has_driver or (self.job.on_success and node == self.topology.head):
             return not self.all_succeeded()
         return sum(each.node == node for each in self.finished) != self._worker_count() // self.topology.node_count
 

@@ -72,6 +72,11 @@ class StartWorkers(Order):
 
 
 @dataclass(frozen=True)
+class RunOnSuccess(Order):
+    """Run the job's `on_success` command. Only the head is told to, once every worker has succeeded."""
+
+
+@dataclass(frozen=True)
 class SendStacks(Order):
     request: int
 
@@ -142,6 +147,11 @@ class WorkerFailed(Report):
 class WorkerExited(Report):
     rank: int | None
     code: int
+
+
+@dataclass(frozen=True)
+class OnSuccessDone(Report):
+    pass
 
 
 @dataclass(frozen=True)

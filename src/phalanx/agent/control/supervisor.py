@@ -169,7 +169,9 @@ class Supervisor:
                 why = self._effects.why_absent(absent[0]) or "no agent was heard from; see whether it started"
                 message = f"{numbered('node', absent)} did not join within {duration(self._job.join_timeout)}: {why}"
                 self._fail(Cause(Kind.CHECK_FAILED, message, node=absent[0]))
-            case Phase.PREPARING | Phase.RUNNING if self._stack_request is None:
+            case Phase.PREPARING | Phase.RUNNING if (
+                self._stack_request is None and not self._evidence.workers_succeeded()
+            ):
                 if verdict := self._hang_detector.verdict(now):
                     self.request_stacks(functools.partial(self._on_stall, verdict == "hung"))
             case Phase.DIAGNOSING if self._timeout_at_breakpoint:
@@ -215,6 +217,10 @@ class Supervisor:
                 # A zero exit counts only if it came unasked: Lightning exits 0 on SIGTERM, unfinished.
                 if code == 0 and self.phase is not Phase.STOPPING:
                     evidence.finished.append(Failure(node, evidence.hosts[node], rank, 0))
+                    if self._job.on_success and evidence.workers_succeeded():
+                        self._send({self._topology.head: messages.RunOnSuccess()})
+            case messages.OnSuccessDone() if self.phase is Phase.RUNNING:
+                evidence.on_success_done = True
             case messages.LeftRunning(rank, is_the_job):
                 text = "the command ended while Python was still running in its background; that was stopped unfinished"
                 if is_the_job and evidence.all_succeeded():
@@ -222,6 +228,8 @@ class Supervisor:
                 else:
                     self._say(text)
             case messages.NodeFailed(cause) if not evidence.culprits():
+                if cause.kind is Kind.EXIT and evidence.workers_succeeded():
+                    evidence.no_retry_reason = "the training itself succeeded, and a restart would repeat it"
                 self._fail(cause)
             case messages.RankTerminated(what, rank):
                 self._on_preempted(node, what, rank, self._job.grace)

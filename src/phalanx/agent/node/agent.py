@@ -122,6 +122,8 @@ class NodeAgent:
                 self._preparing = self._spawn(self._start_services(order))
             case messages.StartWorkers():
                 self._starting = self._spawn(self._start_workers(order))
+            case messages.RunOnSuccess():
+                self._preparing = self._spawn(self._run_on_success())
             case messages.SendStacks(request):
                 self._spawn(self._send_stacks(request))
             case messages.StopWorkers(grace, preempted, check_gpus):
@@ -169,6 +171,11 @@ class NodeAgent:
         # Every node has seen the markers by now, and a script may insist on an empty folder.
         await asyncio.to_thread(leader_files.remove_markers, self._attempt, self._ready.topology.node_count)
         await self._workers.start(order)
+
+    async def _run_on_success(self) -> None:
+        assert self._attempt
+        await self._ready.run_on_success(self._attempt)
+        self._tell(messages.OnSuccessDone())
 
     def _replace_launcher(self, new: Launcher | None) -> None:
         if self._launcher:

@@ -15,6 +15,7 @@ from phalanx.agent.node.output import Output
 from phalanx.agent.preload.fork_client import CannotFork, ForkServer, Preload, plan_preload
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
+from phalanx.record.outcome import Kind
 
 
 class Readiness:
@@ -50,6 +51,16 @@ class Readiness:
         if self._preloading is None or (self._preloading.done() and has_died):
             self._preloading = asyncio.create_task(self._check_and_preload(attempt, interface, notice))
         await asyncio.shield(self._preloading)
+
+    async def run_on_success(self, attempt: Attempt) -> None:
+        context = self._context
+        # It is no rank, and a framework that saw a world size would wait for the others.
+        env = {name: value for name, value in self.env.items() if name not in environment.RESERVED}
+        output = context.output(attempt, "node", context.node, pipe="on-success")
+        try:
+            await setup.run(context, context.job.on_success or "", env, output, "the on-success command", Kind.EXIT)
+        finally:
+            output.close()
 
     def close(self) -> None:
         for task in (self._setting_up, self._preloading):

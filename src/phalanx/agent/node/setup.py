@@ -13,7 +13,14 @@ _SHELLS_OWN = ("_", "SHLVL", "OLDPWD")
 _DUMP = "import json, os, sys; json.dump(dict(os.environ), open(sys.argv[1], 'w'))"
 
 
-async def run(context: Context, command: str, env: Env, output: Output, what: str = "the set-up command") -> Env:
+async def run(
+    context: Context,
+    command: str,
+    env: Env,
+    output: Output,
+    what: str = "the set-up command",
+    kind: Kind = Kind.SETUP_FAILED,
+) -> Env:
     exported = context.scratch / "exported"
     dump = shlex.join([sys.executable, "-I", "-S", "-c", _DUMP, str(exported)])
     # The trap covers an early `exit 0`; the last line covers a command that sets a trap of its own.
@@ -22,10 +29,10 @@ async def run(context: Context, command: str, env: Env, output: Output, what: st
     try:
         child = context.children.start(shell, env, context.work_dir, output.write_end)
     except OSError as error:
-        raise context.fault(Kind.SETUP_FAILED, f"could not start bash for the set-up: {error}") from None
+        raise context.fault(kind, f"could not start bash for {what}: {error}") from None
     if code := shell_code(await child.exit_code):
         detail = "\n".join(output.last_lines())
-        raise context.fault(Kind.SETUP_FAILED, f"{what} exited with code {code}", code, detail)
+        raise context.fault(kind, f"{what} exited with code {code}", code, detail)
     if not exported.exists():  # It ended in `exec`.
         return env
     after: Env = json.loads(exported.read_text())

@@ -191,6 +191,25 @@ def test_the_end_of_an_allocation_does_not_outweigh_success():
     assert scene.end().state == "succeeded"
 
 
+@pytest.mark.parametrize(("ending", "state"), [("done", "succeeded"), ("lose", "failed"), ("cancel", "cancelled")])
+def test_success_waits_for_the_on_success_command(ending, state):
+    scene = Scene(on_success="true", hang_timeout=1)
+    scene.start()
+    scene.exit(0, 0)
+    assert not scene.sent(messages.RunOnSuccess)
+    scene.exit(1, 0)
+    scene.wait(1000)
+    assert ([node for node, _ in scene.sent(messages.RunOnSuccess)], scene.sent(messages.SendStacks)) == ([0], [])
+    assert scene.supervisor.phase is Phase.RUNNING
+    if ending == "done":
+        scene.say(0, messages.OnSuccessDone())
+    elif ending == "lose":
+        scene.lose(0)
+    else:
+        scene.cancel()
+    assert scene.end().state == state
+
+
 def test_logs_that_could_not_be_written_are_no_success():
     scene = Scene()
     scene.start()
