@@ -51,6 +51,8 @@ def launch(
     where = prepared.spec.on + (f" as job {job_id}" if job_id else "")
     terminal.notice(f"{what} {terminal.paint(run.id, 'bold', sys.stderr)} ({run.name}) on {where}, {shape(job)}")
     terminal.notice("; ".join(f"{label} {text}" for label, text in code_fields(prepared)))
+    for text in prepared.notices:
+        terminal.notice(text)
     if detach:
         terminal.notice(f"follow it with `phalanx logs -f {run.id}`")
         return terminal.print_json(run.status().to_json()) if as_json else print(run.id)

@@ -19,6 +19,10 @@ def enter() -> None:
         from phalanx.agent.inside import rehearsal
 
         rehearsal.install(finder)
+    if os.environ.get("PHALANX_LINKED_INPUTS"):
+        from phalanx.agent.inside import linked_files
+
+        linked_files.protect(finder)
     if request := os.environ.pop("PHALANX_FORK_SERVER", None):
         from phalanx.agent.preload import fork_server
 

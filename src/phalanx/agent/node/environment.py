@@ -97,7 +97,7 @@ def for_command(env: Env, launch: Launch, job: Job, topology: Topology, node: in
     if job.source_dir and not job.in_place:
         env["PHALANX_SOURCE_DIR"] = job.source_dir
     if job.linked_inputs:
-        env["PHALANX_LINKS_TO_SOURCE"] = "1"
+        env["PHALANX_LINKED_INPUTS"] = "1"
     if job.datasets:
         env["PHALANX_DATASETS"] = json.dumps(job.datasets)
     if interface and not env.get("GLOO_SOCKET_IFNAME"):

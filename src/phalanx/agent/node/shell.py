@@ -40,7 +40,7 @@ def main(launch_dir: Path, node: int, command: list[str], in_container: bool) ->
     env |= {name: os.environ[name] for name in ("TERM", "COLORTERM") if name in os.environ}
     command = command or [shutil.which(os.environ.get("SHELL", "bash")) or "/bin/sh"]
     try:
-        os.chdir(launch.run.work_dir)
+        os.chdir(launch.run.work_dir_of(launch.job()))
         os.execvpe(command[0], command, env)
     except OSError as error:
         print(f"phalanx: could not run {command[0]} on node {node}: {error.strerror}", file=sys.stderr)

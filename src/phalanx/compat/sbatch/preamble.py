@@ -136,7 +136,7 @@ def _as_set_up(step: Step, used: set[str], notes: Notes) -> str:
     found = _DIFFERS_EACH_TIME.search(text)
     if found and step.changes and statements.only_assigns(step.node) and found[2] != "mktemp":
         names = " ".join(sorted(step.changes))
-        file = f'"$PHALANX_RUN_DIR/batch-line-{step.line}-{min(step.changes)}"'
+        file = f'"$PHALANX_RUN_DIR/.batch-line-{step.line}-{min(step.changes)}"'
         notes.replaced(step.line, f"{found[2] or found[3]}: node 0 takes it once, for all nodes, restarts and resumes")
         take = f"{text}\ndeclare -p {names} >{file} 2>/dev/null || true"
         return f'if [ "$SLURM_NODEID" = 0 ] && [ ! -e {file} ]; then\n{take}\nfi\nsource {file} || exit'

@@ -135,7 +135,7 @@ class StandIns:
     def _take_calls(self) -> list[Call]:
         file = self.scratch / "calls"
         records = file.read_text().split("\2")[:-1] if file.exists() else []
-        for each in [file, *self.scratch.glob("batch-line-*")]:
+        for each in [file, *self.scratch.glob(".batch-line-*")]:
             each.unlink(missing_ok=True)
         calls = []
         for words, _, env in (record.partition("\0\1\0") for record in records):
