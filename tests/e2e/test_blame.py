@@ -151,3 +151,19 @@ def test_an_exception_that_is_caught_and_turned_into_an_exit_is_the_cause(user):
 def test_an_exit_that_was_called_off_does_not_explain_a_later_one(user):
     job = user.run(user.write("t.py", CATCHES.replace("LAST_WORDS", "pass") + "    sys.exit(3)"), code=3)
     assert job.status()["cause"]["message"] == "rank 0 exited with code 3"
+
+
+def test_an_exception_that_was_dealt_with_does_not_explain_an_exit(user):
+    script = """
+        import os, pickle, sys
+        assert pickle.loads(pickle.dumps(os._exit)) is os._exit
+        class Run:
+            stop = sys.exit
+        def main():
+            Run().stop(3)
+        try:
+            import absent
+        except ImportError:
+            main()
+    """
+    assert user.run(user.write("t.py", script), code=3).status()["cause"]["message"] == "rank 0 exited with code 3"

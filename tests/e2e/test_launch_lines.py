@@ -43,3 +43,27 @@ def test_two_nodes_train_together(user, words):
     job = user.run("--nodes", 2, *words)
     assert job.printed(r"total (\d+)") == ["2", "2"]
     assert job.status()["warnings"] == []
+
+
+@pytest.mark.slow
+def test_steps_before_the_group_leave_no_warning(user):
+    script = """
+        import torch, torch.distributed as dist
+        torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1).step()
+        import gated
+        dist.init_process_group("gloo")
+        dist.barrier()
+    """
+    user.copy("gated.py")
+    job = user.start("--nodes", 2, user.write("t.py", script))
+    job.await_event("warning")
+    assert "warning: ranks 0-1 never formed one group" in user.phalanx("ls").stdout
+    job.release()
+    status = job.wait()
+    assert (status["warnings"], status["warning"]) == ([], None)
+
+
+def test_work_that_on_success_leaves_running_fails_the_run(user):
+    job = user.run("--on-success", "sleep 100 &", "--", "true", code=1)
+    assert "End it with wait" in job.stderr
+    assert "The training is done" in job.stderr

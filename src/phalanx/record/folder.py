@@ -231,6 +231,16 @@ class Attempt:
     def events(self) -> list[Json]:
         return list(read_json_lines(self.events_file))
 
+    def warnings(self) -> list[str]:
+        """List the agents' warnings, less those that they have withdrawn."""
+        texts: list[str] = []
+        for event in self.events():
+            if event.get("event") == "warning":
+                texts.append(event["text"])
+            elif event.get("event") == "withdrawn" and event["text"] in texts:
+                texts.remove(event["text"])
+        return texts
+
     def add_event(self, event: str, **details: Any) -> None:
         # Events only narrate. On a full disk the outcome must still be reached.
         with contextlib.suppress(OSError):

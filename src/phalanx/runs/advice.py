@@ -59,6 +59,15 @@ _BY_SYMPTOM = {
 }
 
 _BY_WORDING = (
+    (
+        r"the on-success command exited",
+        "The training is done, and its outputs are kept. Run what failed by hand in the work folder, since "
+        "{resume} would start the ranks again.",
+    ),
+    (
+        r"GLOO_SOCKET_IFNAME=.* names no interface",
+        "No rank was started. `phalanx resume {id} -e GLOO_SOCKET_IFNAME=` lets Phalanx choose the interface.",
+    ),
     (r"SIGBUS|[Bb]us error|shared memory|/dev/shm|allocate shared|unable to (write to|mmap).*torch_", _SHARED_MEMORY),
     (
         r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed|unexpected pos \d+ vs",

@@ -55,9 +55,11 @@ def steps(record: RunFolder, spent: dict[str, float]) -> Json | None:
 
 
 def warnings(record: RunFolder) -> list[str]:
-    files = (file for attempt in record.attempts() for file in (attempt.events_file, attempt.training_file(0)))
-    events = (event for file in files for event in read_json_lines(file))
-    return list(dict.fromkeys(event["text"] for event in events if event.get("event") == "warning"))
+    texts = []
+    for attempt in record.attempts():
+        of_training = read_json_lines(attempt.training_file(0))
+        texts += [*attempt.warnings(), *(event["text"] for event in of_training if event.get("event") == "warning")]
+    return list(dict.fromkeys(texts))
 
 
 def source(record: RunFolder) -> Json:

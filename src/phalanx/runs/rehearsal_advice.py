@@ -14,7 +14,7 @@ _NO_GPU = re.compile(
     r"|No backend type associated with device type cpu|device_id parameter must be"
     r"|CUDAAccelerator.? can not run|No supported gpu backend|You requested gpu|doesn't support bf16/gpu"
     r"|can only be used on CUDA"
-    r"|(?i:\b(no|needs?|requires?) (an? |a real |at least \w+ )?(CUDA|GPU))"
+    r"|(?i:\b(no|needs?|requires?) (an? |a real |at least \w+ )?(CUDA|GPUs?)\b)"
     r"|(?i:\b(CUDA|GPUs?) (is |are )?(not avail|required))"
     r"|(assert|%) .*(cuda|accelerator)\.(is_available|device_count)\("
 )
@@ -29,6 +29,7 @@ _GPU_PACKAGE = re.compile(
     r"|\b(Flash ?Attention) ?\d? (?:has been toggled on|is not available on CPU)"
 )
 _WANTS_CUDA_TENSOR = re.compile(r"(must|to) be (a |on )?(CUDA|GPU)|[.\s]is_cuda\b|cannot be accessed from Triton", re.I)
+_WRONG_PRECISION = re.compile(r"(?i)(dtype|scalar ?type).*\b(BFloat16|Half)\b")
 _SOURCE_LINE = re.compile(r'File "(.*)", line (\d+).*\n +(?!File ")(\S.*)')
 _NOT_THE_CALLER = re.compile(r"/torch/|/runtime/phalanx/|/contextlib\.py")
 _LAST_LINES = 6
@@ -68,6 +69,11 @@ def _in_rehearsal(error: str, traceback: str, run_id: str) -> str | None:
         return f"{found[1] or found[2]} is for GPUs, and has no CPU form. {remedy}"
     if _WANTS_CUDA_TENSOR.search(error) or _NO_GPU.search(error):
         return f"{_last_call(traceback)} needs a real GPU. {remedy}"
+    if _WRONG_PRECISION.search(error):
+        return (
+            "This may be the rehearsal's doing. Under autocast, a GPU gives softmax, norms and sums in float32, and "
+            "the CPU leaves them in half precision. Add .float() there, or rehearse without mixed precision."
+        )
     return None
 
 

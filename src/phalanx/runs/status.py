@@ -56,8 +56,7 @@ def derive(header: Json, backend: Backend, launch: Launch, scheduler_status: Sch
         reason = f"it never started, and was to follow {' and '.join(request['after'])}"
     job = request.get("job", {})
     folder = backend.folder(launch.run.id)
-    events = (event for attempt in launch.attempts()[-1:] for event in attempt.events())
-    warnings = [event["text"] for event in events if event.get("event") == "warning"]
+    warnings = [text for attempt in launch.attempts()[-1:] for text in attempt.warnings()]
     return Status(
         id=launch.run.id,
         name=header["name"],

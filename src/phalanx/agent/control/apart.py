@@ -33,7 +33,9 @@ def warning(job: Job, topology: Topology, nodes: Collection[GroupsSeen]) -> str 
         return None
     largest = max(each.largest_group for each in nodes)
     formed = f"the largest process group had {largest}" if largest else "no process group was formed"
-    if largest >= expected:
+    if any(each.in_whole_group for each in nodes):
+        formed = "only processes that did not train were in one"
+    elif largest >= expected:
         formed += ", all on one node"
     if job.has_ranks:
         what, remedy = f"{numbered('rank', range(expected))} never formed one group of {expected}", "Call"

@@ -89,7 +89,7 @@ class Supervisor:
         self._stack_requests = 0
         self._grace = math.inf
         self._said: set[str] = set()
-        self._warned_apart = False
+        self._apart_warning: str | None = None
         self._at_breakpoints: dict[tuple[int, int], Stop] = {}
         self._timeout_at_breakpoint: Cause | None = None
         """Peers have timed out on a rank that is being debugged. The attempt fails when no rank is any more."""
@@ -243,8 +243,7 @@ class Supervisor:
                 self._stack_request.awaited.discard(node)
             case messages.GroupsSeen():
                 evidence.groups[node] = report
-                if report.trained_apart:
-                    self._warn_if_apart()
+                self._judge_groups()
             case messages.AtBreakpoint(stop, run_id):
                 self._on_breakpoint(Stop(**stop), run_id)
             case messages.LeftBreakpoint(number, has_quit):
@@ -301,10 +300,16 @@ class Supervisor:
             self._timeout_at_breakpoint = Cause(Kind.EXCEPTION, text, 1, stop.rank, stop.node, host, waiter.as_witness)
             self._say(f"{text}. The prompt stays open, and the attempt fails once it is left")
 
-    def _warn_if_apart(self) -> None:
-        if not self._warned_apart and (warning := self._evidence.trained_apart(self.phase is Phase.ENDED)):
-            self._warned_apart = True
+    def _judge_groups(self) -> None:
+        warning = self._evidence.trained_apart(self.phase is Phase.ENDED)
+        if warning and not self._apart_warning:
+            self._apart_warning = warning
             self._say(warning)
+        elif self._apart_warning and not warning:
+            # A script may take a few steps alone, to find a batch size or a learning rate.
+            self._effects.event("withdrawn", text=self._apart_warning)
+            self._apart_warning = None
+            self._say("the ranks have formed one group after all, so that warning is withdrawn", "notice")
 
     def _on_survivors_stacks(self, seen: list[Json], silent: list[int]) -> None:
         if self.phase is not Phase.DIAGNOSING:
@@ -343,7 +348,7 @@ class Supervisor:
             self._stop_after_failure()
         if self.phase is Phase.STOPPING and not self._not_stopped:
             self._enter(Phase.ENDED)
-            self._warn_if_apart()
+            self._judge_groups()
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._phase_began = phase, self._now

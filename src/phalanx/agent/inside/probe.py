@@ -5,7 +5,6 @@ The training loop only sets a flag at each optimizer step. A thread wakes twice 
 
 import _thread
 import atexit
-import builtins
 import contextlib
 import faulthandler
 import functools
@@ -21,6 +20,7 @@ from typing import Any
 
 from phalanx import torch_versions
 from phalanx.agent.control import flight_recorder
+from phalanx.agent.inside import exits
 from phalanx.agent.node.channel import Channel
 
 STACK_SIGNAL = signal.SIGURG
@@ -28,8 +28,6 @@ STACK_SIGNAL = signal.SIGURG
 
 _INTERVAL = 0.5
 _OTHER_TRANSPORTS = ("horovod", "mpi4py.MPI", "torchft", "hivemind")
-_ONLY_AN_EXIT = ("Exit", "Abort")
-"""click and Typer raise these in order to exit."""
 _probe: "_Probe | None" = None
 _has_stepped = False
 
@@ -112,9 +110,7 @@ class _Probe:
                 signal.set_wakeup_fd(taken)
 
         sys.excepthook = self._wrap_excepthook(sys.excepthook)
-        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit"), (os, "_exit")):
-            if hasattr(module, name):
-                setattr(module, name, self._wrap_exit(getattr(module, name)))
+        exits.watch(self._report_exit)
         atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._stop_in_child)
         # A bare thread stays out of `threading.enumerate()`, and with this mask it takes no signal.
@@ -198,31 +194,19 @@ class _Probe:
 
         return print_and_report
 
-    def _wrap_exit(self, leave: Callable[..., Any]) -> Callable[..., Any]:
-        """Python shows no hook the exception that a handler turns into an exit code, as Hydra's does."""
-
-        @functools.wraps(leave)
-        def report_and_exit(*args: object, **kwargs: object) -> Any:
-            # A signal handler may call this while its thread holds the lock.
-            if self._active and _thread.get_ident() == self._main_thread and self._lock.acquire(timeout=_INTERVAL):
-                try:
-                    self._send_updates()
-                    self._report_exit(next(iter([*args, *kwargs.values()]), None))
-                finally:
-                    self._lock.release()
-            return leave(*args, **kwargs)
-
-        return report_and_exit
-
-    def _report_exit(self, code: object) -> None:
-        error = sys.exc_info()[1] if code is not None else None
-        while error is not None and (isinstance(error, SystemExit) or type(error).__name__ in _ONLY_AN_EXIT):
-            error = error.__context__
-        exception = _describe(error, from_own_code=True) if isinstance(error, Exception) else None
-        if exception and isinstance(code, str):
-            exception["traceback"] += code
-        number = code % 256 if isinstance(code, int) else 1
-        self._channel.send("exit_called", code=number, exception=exception, recorded=exception and _gloo_record())
+    def _report_exit(self, code: object, error: Exception | None) -> None:
+        # A signal handler may exit while its thread holds the lock.
+        if not (self._active and _thread.get_ident() == self._main_thread and self._lock.acquire(timeout=_INTERVAL)):
+            return
+        try:
+            self._send_updates()
+            exception = _describe(error, from_own_code=True) if error is not None else None
+            if exception and isinstance(code, str):
+                exception["traceback"] += code
+            number = code % 256 if isinstance(code, int) else 1
+            self._channel.send("exit_called", code=number, exception=exception, recorded=exception and _gloo_record())
+        finally:
+            self._lock.release()
 
     def _finish(self) -> None:
         # From here on the thread must not enter torch, which aborts if the interpreter ends under it.

@@ -17,6 +17,8 @@ from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
 from phalanx.record.outcome import Kind
 
+_FAIL_IF_LEFT_RUNNING = '[ -z "$(jobs -pr)" ] || { echo "It left work running behind &. End it with wait."; exit 1; }'
+
 
 class Readiness:
     def __init__(self, context: Context) -> None:
@@ -57,8 +59,9 @@ class Readiness:
         # It is no rank, and a framework that saw a world size would wait for the others.
         env = {name: value for name, value in self.env.items() if name not in environment.RESERVED}
         output = context.output(attempt, "node", context.node, pipe="on-success")
+        script = f"{context.job.on_success}\n{_FAIL_IF_LEFT_RUNNING}"
         try:
-            await setup.run(context, context.job.on_success or "", env, output, "the on-success command", Kind.EXIT)
+            await setup.run(context, script, env, output, "the on-success command", Kind.EXIT)
         finally:
             output.close()
 

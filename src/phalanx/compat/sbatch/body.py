@@ -121,11 +121,11 @@ def may_train(step: Step) -> bool:
 
 
 def handles_files(step: Step) -> bool:
-    """Whether it is an srun that only puts files in place, as is done to stage data on each node."""
+    """Whether it is an srun that only puts files or packages in place, as is done to stage them on each node."""
     words = _under_srun(step)[1]
     if len(words) == 3 and words[:2] in (["bash", "-c"], ["sh", "-c"]):
         return set(statements.programs(shell.parse(words[2]))) <= statements.HANDLES_FILES | {"echo"}
-    return bool(words) and words[0] in statements.HANDLES_FILES
+    return bool(words) and (words[0] in statements.HANDLES_FILES or words[0] in ("pip", "pip3"))
 
 
 def runs_one_task(step: Step) -> bool:

@@ -46,7 +46,8 @@ def translate(script: Body, is_one_task: bool, notes: Notes) -> Epilogue:
     if not (work := [step for step in script.after if _does_work(step.node)]):
         return Epilogue([], set(), set())
     if not stops_at_failure:
-        notes.suspect(work[0].line, "from here on it runs only if the training succeeds; under sbatch, in any case")
+        text = "from here on it runs only if the training succeeds, and stops at a command that fails"
+        notes.suspect(work[0].line, f"{text}; under sbatch, in any case")
     if training.in_background and (not waits or script.after.index(work[0]) <= waits[0]):
         notes.untranslated(work[0].line, "this runs beside the training. Start it before the training, with &")
     # Phalanx has waited for the ranks by then, and it ends what the set-up left running.

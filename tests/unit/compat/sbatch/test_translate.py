@@ -151,6 +151,7 @@ def test_another_launcher_runs_once_a_node_with_our_rendezvous(read):
         ),
         ("python make_train_set.py\npython t.py", {"setup": "python make_train_set.py"}),
         ("N=($(scontrol show hostnames))\nH=${N[0]}\nsource a.sh\npython t.py", {"setup": "source a.sh"}),
+        ("srun pip install a\nsrun python t.py", {"setup": "pip install a"}),
         ("srun python t.py\nsrun python eval.py", {"on_success": "python eval.py"}),
         ("A=$(scontrol show job)\nenv B=1 python t.py\nkill $C\necho done", {"setup": None, "on_success": None}),
         ("pip install deepspeed\nmkdir o\npython t.py", {"setup": "pip install deepspeed\nmkdir -p o"}),

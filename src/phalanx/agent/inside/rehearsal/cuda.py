@@ -51,6 +51,7 @@ def patch() -> None:
 
     # An A100's capability makes scripts choose bfloat16, as they would on most clusters.
     properties = SimpleNamespace(name="CPU (rehearsal)", major=8, minor=0, total_memory=memory, multi_processor_count=1)
+    properties.uuid = "00000000-0000-0000-0000-000000000000"
     patches.replace(torch.cuda, "get_device_properties", returning(properties))
     for name in ("is_bf16_supported", "is_tf32_supported", "can_device_access_peer"):
         patches.replace(torch.cuda, name, returning(True))
