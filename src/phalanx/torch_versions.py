@@ -49,6 +49,20 @@ def too_old_for_fsdp(version: str, device_type: str) -> str | None:
     )
 
 
+def fsdp_sums_gradients(options: Mapping[str, Any]) -> bool:
+    """Whether `fully_shard` with these options asks gloo for a mean and gets a sum, as on 2.7. All ranks call it."""
+    import torch
+
+    mesh, policy = options["mesh"], options.get("mp_policy")
+    # In float16, FSDP asks for the sum and divides by itself.
+    is_half = policy is not None and (policy.reduce_dtype or policy.param_dtype) is torch.float16
+    if release(torch.__version__) >= (2, 10) or mesh.device_type != "cpu" or mesh.ndim > 1 or is_half:
+        return False
+    mean, average = torch.zeros(1), torch.distributed.ReduceOp.AVG
+    torch.distributed.reduce_scatter_tensor(mean, torch.ones(mesh.size()), average, mesh.get_group())
+    return bool(mean > 1)
+
+
 def serve_store(host: str, port: int, listening_fd: int) -> object:
     """Start a TCPStore on a socket that is already listening. It serves until it is garbage collected."""
     import torch

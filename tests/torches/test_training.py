@@ -33,6 +33,19 @@ def test_fashion_mnist_with_a_kill_ends_bit_identical(user):
     assert job.printed(r"Z \| (.*Warning.*)") == []
 
 
+def test_fsdp_averages_gradients_where_it_runs(user):
+    script = """
+        import torch
+        from phalanx import train
+        model = train.prepare_model(torch.nn.Linear(2, 2), parallel_strategy="fsdp")
+        model(torch.ones(2)).sum().backward()
+        print("gradient", model.bias.grad.full_tensor().tolist())
+    """
+    is_refused = bool(torch_versions.too_old_for_fsdp(torch.__version__, "cpu"))
+    job = user.run("--procs-per-node", 2, user.write("t.py", script), code=int(is_refused))
+    assert job.printed(r"\| gradient (.*)") == ([] if is_refused else ["[1.0, 1.0]"] * 2)
+
+
 def test_fsdp_resumes_bit_for_bit_or_says_that_this_torch_cannot_run_it_on_cpus(user):
     args = ("--procs-per-node", 2, "--max-restarts", 1, user.copy("resumable.py"), "--strategy", "fsdp")
     if sentence := torch_versions.too_old_for_fsdp(torch.__version__, "cpu"):

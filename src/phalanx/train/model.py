@@ -115,8 +115,12 @@ def _shard(model: nn.Module, device: torch.device, options: dict[str, Any]) -> n
         raise TrainError(problem)
     if "mesh" not in options:
         options["mesh"] = init_device_mesh(device.type, (get_context().get_world_size(),))
+    sums_gradients, size = torch_versions.fsdp_sums_gradients(options), options["mesh"].size()
+    unit: Any
     for unit in [*_blocks(model), model]:
         torch_versions.fully_shard(unit, **options)
+        if sums_gradients:
+            unit.set_all_reduce_hook(lambda gradients: gradients.div_(size))
         # This runs after FSDP's own hook, so it sees the gathered parameters.
         unit.register_forward_pre_hook(_before_forward)
     model.register_forward_pre_hook(lambda *_: waits.step_begins() if torch.is_grad_enabled() else None)
