@@ -5,6 +5,8 @@ import os
 import subprocess
 import tarfile
 
+import pytest
+
 LARGE = 5 * 2**20
 QUESTIONS = """
     git diff HEAD
@@ -43,6 +45,7 @@ def test_ignored_inputs_are_there_and_old_outputs_are_not(user):
     assert b"dummy-value" not in archive.read_bytes()
 
 
+@pytest.mark.slow
 def test_writing_over_a_linked_input_leaves_the_users_file(user):
     user.write(".gitignore", "*.bin\n*.pt\n")
     for name in ("a.bin", "b.bin", "features.pt", "asked.bin"):
@@ -60,6 +63,7 @@ def test_writing_over_a_linked_input_leaves_the_users_file(user):
     assert [(job.work_dir / name).stat().st_size for name in ("a.bin", "b.bin")] == [3, LARGE + 3]
 
 
+@pytest.mark.slow
 def test_large_and_crowded_inputs_are_linked_rather_than_copied(user):
     user.write(".gitignore", "*.jpg\nshards/\n")
     for number in range(5001):
