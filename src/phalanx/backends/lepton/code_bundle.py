@@ -13,7 +13,7 @@ from phalanx.record.words import size
 from phalanx.storage import s3, secrets
 
 URL = "PHALANX_PACKET_URL"
-LARGEST_INLINE = 384 * 1024
+LARGEST_INLINE = 512 * 1024
 """Lepton's own limit is unknown. Each pod's spec holds a copy, and Kubernetes stores none over 1.5 MiB."""
 _PIECE = 96 * 1024
 """Linux takes no variable over 128 KiB."""
