@@ -70,8 +70,9 @@ def what_is_not_about_gpus_is_unchanged():
         assert torch.ones(1).is_meta
     assert torch.ones(1).to("meta").is_meta
     assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
-    assert torch.jit.script(scripted)(torch.ones(2)).tolist() == [2, 2]
-    assert torch.jit.script(nn.Conv1d(1, 1, 1))(torch.ones(1, 3)).shape == (1, 3)
+    if hasattr(torch.jit, "script"):  # The newest torch has no TorchScript.
+        assert torch.jit.script(scripted)(torch.ones(2)).tolist() == [2, 2]
+        assert torch.jit.script(nn.Conv1d(1, 1, 1))(torch.ones(1, 3)).shape == (1, 3)
     assert torch.fx.symbolic_trace(nn.Conv1d(1, 1, 1))(torch.ones(1, 3)).shape == (1, 3)
 
 
@@ -296,16 +297,18 @@ def first_fsdp():
             torch.testing.assert_close(model.state_dict(), replica.module.state_dict())
 
 
-torch.cuda.set_device(LOCAL_RANK)
-dist.init_process_group("nccl", **({"device_id": DEVICE} if RELEASE >= (2, 3) else {}))
-failed = False
-for group, function in CHECKS:
-    if group in sys.argv[1:]:
-        try:
-            function()
-            print("passed", function.__name__)
-        except Exception:
-            failed = True
-            traceback.print_exc()
-dist.destroy_process_group()
-sys.exit(failed)
+# From Python 3.14, loader workers import this file anew.
+if __name__ == "__main__":
+    torch.cuda.set_device(LOCAL_RANK)
+    dist.init_process_group("nccl", **({"device_id": DEVICE} if RELEASE >= (2, 3) else {}))
+    failed = False
+    for group, function in CHECKS:
+        if group in sys.argv[1:]:
+            try:
+                function()
+                print("passed", function.__name__)
+            except Exception:
+                failed = True
+                traceback.print_exc()
+    dist.destroy_process_group()
+    sys.exit(failed)
