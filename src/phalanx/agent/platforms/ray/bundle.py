@@ -22,6 +22,8 @@ def main(launch: Launch, node: str) -> int:
     for name in [name for name in os.environ if name.startswith("RAY_") and not name.startswith(_CLUSTERS_OWN)]:
         del os.environ[name]
     os.environ.pop("OMP_NUM_THREADS", None)
+    # Ray points this at its own debugger, which serves only its workers.
+    os.environ.pop("PYTHONBREAKPOINT", None)
     if not launch.job().gpus_per_node:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     processes.adopt_orphans()
