@@ -173,7 +173,7 @@ def _prepare(
         if not spec.in_place:
             reach = Reach(backend.spare_bytes, not target.place.is_remote, folder_lasts=not fetched)
             with about("command"):
-                job, code = user_files.freeze(job, launch.run.id, in_code, reach, script, warnings)
+                job, code = user_files.freeze(job, launch.run.id, in_code, reach, script, checkout, warnings)
     if not backend.has_own_names and (hiding := job.mounts_over(str(launch.run.path))):
         raise PhalanxError(
             f"A mount at {hiding.path} would hide the run's folder, {launch.run.path}. Mount it elsewhere."

@@ -33,6 +33,7 @@ class _Request(NamedTuple):
     named: dict[str, str]
     reach: Reach
     links_data: bool
+    checkout: git.Checkout | None
 
 
 class _Found(NamedTuple):
@@ -52,7 +53,13 @@ def checkout_of(folder: Path, warnings: list[str]) -> git.Checkout | None:
 
 
 def freeze(
-    job: Job, run_id: str, paths: Paths, reach: Reach, script: str | None, warnings: list[str]
+    job: Job,
+    run_id: str,
+    paths: Paths,
+    reach: Reach,
+    script: str | None,
+    checkout: git.Checkout | None,
+    warnings: list[str],
 ) -> tuple[Job, Snapshot]:
     """List what is frozen, and give the job its links to all else."""
     named = outside_paths.named_in([*job.command[1:], *(f"{key}={value}" for key, value in job.env.items())])
@@ -66,6 +73,7 @@ def freeze(
         named={name: option for name, option in named.items() if os.path.lexists(root / name)},
         reach=reach,
         links_data=reach.can_link and not any(name.split("/")[0] == "data" for name in job.links),
+        checkout=checkout,
     )
     code, missing, outside, git_warnings = _snapshot(request)
     if code.symlinks.get("data") == str(root / "data"):
@@ -120,8 +128,8 @@ def _snapshot(request: _Request) -> _Found:
     code.finish()
     found = _Found(code, missing, outside_paths.in_code(code, request.script), [])
     try:
-        if checkout := checkout_of(request.root, []):  # The caller warns if it cannot be read.
-            _add_repository(code, checkout, request)
+        if request.checkout:
+            _add_repository(code, request.checkout, request)
     except git.GitError as error:
         found.warnings.append(f"Git will not work in the work folder: {error}")
     return found

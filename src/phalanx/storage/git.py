@@ -50,10 +50,15 @@ class Checkout:
         return {"branch": self.branch, **{kind: names[:_MOST_NAMED] for kind, names in listed.items()}, **counts}
 
 
+def top_of(folder: Path) -> Path | None:
+    """Find the top folder of the repository that `folder` lies in."""
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+
+
 @remembered
 def read(folder: Path) -> Checkout | None:
     """Return None outside a repository, or in one that has no commit yet."""
-    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+    top = top_of(folder)
     if top is None or not _git(top, "rev-parse", "--verify", "--quiet", "HEAD", may_fail=True):
         return None
     git_dir, commit, head = _lines(_git(top, "rev-parse", "--git-common-dir", "HEAD", "--symbolic-full-name", "HEAD"))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from phalanx.storage.git import top_of
+
 _Layers = tuple[tuple[str, GitIgnoreSpec], ...]
 """Each ignore file's folder and patterns. Paths are plain text, since a Path for each file would double the time."""
 
@@ -25,7 +27,7 @@ class Rules:
     @classmethod
     def above(cls, root: Path) -> "Rules":
         """Collect the rules that `root` inherits from the repository that it lies in, if any."""
-        top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
+        top = top_of(root)
         if top is None:
             return cls()
         rules = cls(git=_layer(top, top / ".git/info/exclude"), tracked=_tracked_despite_patterns(root))

@@ -70,7 +70,7 @@ class _Inputs:
     def link_large_files(self) -> None:
         """Link large inputs that are not ignored, as in a folder that has no .gitignore."""
         for name in [name for name, size in self._code.files.items() if size > _LARGEST_UNIGNORED]:
-            paths = [(str(parent), True) for parent in PurePosixPath(name).parents[:-1]] + [(name, False)]
+            paths = [(parent, True) for parent in _parents(name)] + [(name, False)]
             if self._reach.can_link and all(self._role(*path) is Role.INPUT for path in paths):
                 del self._code.files[name]
                 self._link(name)
