@@ -55,7 +55,7 @@ def test_spawned_children_get_the_gpus_that_were_asked_for_and_no_more(user):
         def main(rank, size):
             dist.init_process_group("nccl", "file://" + __file__ + ".store", rank=rank, world_size=size)
             dist.all_reduce(total := torch.ones(1).to(rank))
-            print("total", total.item())
+            print(f"total {total.item()}")  # In one write, since the children share a pipe.
 
         if __name__ == "__main__":
             torch.multiprocessing.spawn(main, (torch.cuda.device_count(),), torch.cuda.device_count())
