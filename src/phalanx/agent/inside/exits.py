@@ -16,7 +16,7 @@ _ONLY_AN_EXIT = ("Exit", "Abort")
 
 def watch(report: Report) -> None:
     for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit"), (os, "_exit")):
-        if hasattr(module, name):
+        if hasattr(module, name) and not isinstance(getattr(module, name), _WatchedExit):
             setattr(module, name, _WatchedExit(module.__name__, name, getattr(module, name), report))
 
 

@@ -30,6 +30,7 @@ _INTERVAL = 0.5
 _OTHER_TRANSPORTS = ("horovod", "mpi4py.MPI", "torchft", "hivemind")
 _probe: "_Probe | None" = None
 _has_stepped = False
+_is_exit_watched = False
 
 
 def start_if_rank() -> None:
@@ -38,6 +39,15 @@ def start_if_rank() -> None:
     if "PHALANX_SLOT" in os.environ and os.environ.get("PHALANX_PROBED") != identity:
         os.environ["PHALANX_PROBED"] = identity
         _start()
+
+
+def watch_exit() -> None:
+    """Call this before the script begins, so that it imports our `sys.exit` and our exit handler runs after its own."""
+    global _is_exit_watched
+    if not _is_exit_watched:
+        _is_exit_watched = True
+        exits.watch(lambda code, error: _probe.report_exit(code, error) if _probe else None)
+        atexit.register(lambda: _probe.finish() if _probe else None)
 
 
 def watch_groups(c10d: ModuleType) -> None:
@@ -99,7 +109,8 @@ class _Probe:
         dump = os.open(stack_file(agent_socket, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(STACK_SIGNAL, dump, all_threads=True)
         with contextlib.suppress(AttributeError, RuntimeError, ValueError):
-            faulthandler.enable(all_threads=False)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(all_threads=False)
 
         # Python writes here each signal that it handles, whoever installed the handler.
         self._signals, self._signals_in = os.pipe()
@@ -110,8 +121,7 @@ class _Probe:
                 signal.set_wakeup_fd(taken)
 
         sys.excepthook = self._wrap_excepthook(sys.excepthook)
-        exits.watch(self._report_exit)
-        atexit.register(self._finish)
+        watch_exit()
         os.register_at_fork(after_in_child=self._stop_in_child)
         # A bare thread stays out of `threading.enumerate()`, and with this mask it takes no signal.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -194,7 +204,7 @@ class _Probe:
 
         return print_and_report
 
-    def _report_exit(self, code: object, error: Exception | None) -> None:
+    def report_exit(self, code: object, error: Exception | None) -> None:
         # A signal handler may exit while its thread holds the lock.
         if not (self._active and _thread.get_ident() == self._main_thread and self._lock.acquire(timeout=_INTERVAL)):
             return
@@ -208,7 +218,7 @@ class _Probe:
         finally:
             self._lock.release()
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         # From here on the thread must not enter torch, which aborts if the interpreter ends under it.
         if self._active:
             with self._lock:
@@ -223,9 +233,10 @@ class _Probe:
                 torch_versions.let_gloo_threads_finish()
 
     def _stop_in_child(self) -> None:
-        global _probe
+        global _probe, _is_exit_watched
         if self._active:
             self._active, _probe = False, None
+            _is_exit_watched = False  # multiprocessing clears a child's exit handlers.
             self._channel.socket.close()
             faulthandler.unregister(STACK_SIGNAL)
             if (taken := signal.set_wakeup_fd(-1)) != self._signals_in:
