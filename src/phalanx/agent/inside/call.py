@@ -7,13 +7,13 @@ from types import CoroutineType
 from typing import Any
 
 from phalanx.agent.node.secrets import Mask
-from phalanx.record.folder import RunFolder
+from phalanx.record.folder import Attempt, RunFolder
 
 
 def main() -> None:
     run = RunFolder(Path(os.environ["PHALANX_RUN_DIR"]))
-    attempt, launch = run.attempt(int(os.environ["PHALANX_ATTEMPT"])), run.launches()[-1]
-    job, rank = launch.job(), int(os.environ.get("RANK", os.environ["NODE_RANK"]))
+    launch = run.launches()[-1]
+    job = launch.job()
     assert job.call
     sys.path[:0] = [
         str(launch.runtime_dir / "vendor"),
@@ -24,11 +24,14 @@ def main() -> None:
     mask = Mask(os.environ.get(name, "") for name in job.secrets)
     try:
         function, arguments, keywords = cloudpickle.loads(run.launch(1).call_file.read_bytes())
+        # Ranks are forked here, at the first question about the attempt, with all that loading has imported.
+        attempt, rank = _attempt_and_rank(run)
         if isinstance(value := function(*arguments, **keywords), CoroutineType):
             import asyncio
 
             value = asyncio.run(value)
     except Exception as error:
+        attempt, rank = _attempt_and_rank(run)
         try:
             if mask.hide(pickled := cloudpickle.dumps(error)) == pickled:
                 _write(attempt.raised_file(rank), pickled)
@@ -37,6 +40,10 @@ def main() -> None:
         raise
     if rank == 0:
         _write(attempt.returned_file, _pickled(value))
+
+
+def _attempt_and_rank(run: RunFolder) -> tuple[Attempt, int]:
+    return run.attempt(int(os.environ["PHALANX_ATTEMPT"])), int(os.environ.get("RANK", os.environ["NODE_RANK"]))
 
 
 def _pickled(value: Any) -> bytes:

@@ -23,13 +23,19 @@ def enter() -> None:
         from phalanx.agent.inside import linked_files
 
         linked_files.protect(finder)
-    if request := os.environ.pop("PHALANX_FORK_SERVER", None):
-        from phalanx.agent.preload import fork_server
+    if settings := os.environ.pop("PHALANX_FORK_SERVER", None):
+        _begin_opening(settings)
+    else:
+        probe.start_if_rank()
 
-        try:
-            fork_server.serve(request)
-        except BaseException:
-            # Python would go on to run the script in this process, which is no rank.
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)
-    probe.start_if_rank()
+
+def _begin_opening(settings: str) -> None:
+    loaded = list(sys.modules)
+    try:
+        from phalanx.agent.preload.opening import Opening
+
+        Opening(settings, loaded).begin()
+    except BaseException:
+        # Python would go on to run the script in this process, which is no rank.
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)

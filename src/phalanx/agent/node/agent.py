@@ -19,7 +19,7 @@ from phalanx.agent.node.children import Child
 from phalanx.agent.node.probes import Probe, Probes
 from phalanx.agent.node.readiness import Readiness
 from phalanx.agent.node.worker_group import WorkerGroup
-from phalanx.agent.preload.fork_client import ForkServer
+from phalanx.agent.preload.fork_client import ForkClient
 from phalanx.record.files import Json, append_json
 from phalanx.record.folder import Attempt
 from phalanx.record.outcome import Kind
@@ -146,11 +146,11 @@ class NodeAgent:
         if self._launcher.is_head:
             self._reserved_port = self._launcher.reserve_port()
             port = self._reserved_port.getsockname()[1]
-            if ready.fork_server and ready.fork_server.has_torch:
-                await self._host_store(ready.fork_server, port)
+            if ready.warm and (server := ready.warm.store_host):
+                await self._host_store(server, port)
         self._tell(messages.Ready(ready.python, port, self._store is not None, ready.why_gpus_unusable))
 
-    async def _host_store(self, server: ForkServer, port: int) -> None:
+    async def _host_store(self, server: ForkClient, port: int) -> None:
         """Fork the ranks' rendezvous store, and report its death: the ranks would wait for it in silence."""
         # Shielded, so that the store is known even if the attempt ends while it is being forked.
         self._store = forking = asyncio.create_task(server.host_store(port))
@@ -231,10 +231,11 @@ class NodeAgent:
             self._silent_beats += 1
             if self._connection and self._silent_beats * BEAT_INTERVAL > self._context.job.heartbeat_timeout:
                 self._connection.abort()
-            if self._ready.fork_server:
-                self._ready.fork_server.keep_awake()
             steps, output = self._workers.monitor.activity() if self._workers else (0, 0)
             output += sum(each.bytes_read for each in self._ready.outputs)
+            if self._ready.warm:
+                self._ready.warm.keep_awake()
+                output += self._ready.warm.bytes_printed
             log_error = self._workers.monitor.flush_logs() if self._workers else None
             self._tell(messages.Heartbeat(steps, output, log_error, self._context.writer.blocked_for))
             await asyncio.sleep(BEAT_INTERVAL)

@@ -32,7 +32,6 @@ class Children:
         env: Mapping[str, str],
         cwd: Path,
         output: int,
-        keep_fds: Sequence[int] = (),
         outlive_agent: bool = False,
     ) -> Child:
         def prepare() -> None:
@@ -47,7 +46,6 @@ class Children:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=keep_fds,
             preexec_fn=prepare,
         )
         popen.returncode = 0  # Without one, `subprocess` would try to reap the process too.

@@ -123,12 +123,23 @@ def for_attempt(job: Job, attempt: Attempt, order: "StartWorkers") -> Env:
     return env | conventions.attempt_variables(job, order.restarts)
 
 
-def for_rank(shared: Env, topology: Topology, attempt: Attempt, rank: int, order: "StartWorkers") -> Env:
+def rank_numbers(shared: Env, topology: Topology, rank: int) -> Env:
+    """Build the variables that are a rank's own and that no restart changes."""
     return {
         **conventions.rank_variables(shared, topology, rank),
         "RANK": str(rank),
         "ROLE_RANK": str(rank),
         "LOCAL_RANK": str(topology.local_rank(rank)),
+    }
+
+
+def unknown_before_attempt(job: Job) -> set[str]:
+    return {*PER_RANK, *conventions.attempt_variables(job, 0), "PHALANX_AGENT", "PHALANX_SLOT", "PHALANX_PROBED"}
+
+
+def for_rank(shared: Env, topology: Topology, attempt: Attempt, rank: int, order: "StartWorkers") -> Env:
+    return {
+        **rank_numbers(shared, topology, rank),
         "TORCHELASTIC_RESTART_COUNT": str(order.restarts),
         "TORCHELASTIC_USE_AGENT_STORE": str(order.store_hosted),
         "TORCHELASTIC_ERROR_FILE": str(attempt.error_file(rank)),

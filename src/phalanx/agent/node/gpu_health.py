@@ -52,11 +52,21 @@ async def lost_gpu(context: Context, env: Env) -> str | None:
     """Return nvidia-smi's line about one of the job's GPUs that is gone."""
     if not context.job.gpus_per_node:
         return None
-    ours = [f"--id={env['CUDA_VISIBLE_DEVICES']}"] if env.get("CUDA_VISIBLE_DEVICES") else []
     # It exits with an error just when its output matters.
-    command = ["sh", "-c", '"$@" || true', "sh", "nvidia-smi", "--query-gpu=name", "--format=csv,noheader", *ours]
+    command = ["sh", "-c", '"$@" || true', "sh", "nvidia-smi", "--query-gpu=name", "--format=csv,noheader", *_ours(env)]
     found = gpu_errors.recognize(await _ask(context, command, env, _QUERY_TIMEOUT))
     return found[1] if found and found[0].symptom is Symptom.GPU_LOST else None
+
+
+async def least_free_memory(context: Context, env: Env) -> int:
+    """Return the free bytes of the job's fullest GPU, or 0 if that is not known."""
+    command = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits", *_ours(env)]
+    answers = (await _ask(context, command, env, _QUERY_TIMEOUT)).split()
+    return min((int(each) * 2**20 if each.isdecimal() else 0 for each in answers), default=0)
+
+
+def _ours(env: Env) -> list[str]:
+    return [f"--id={env['CUDA_VISIBLE_DEVICES']}"] if env.get("CUDA_VISIBLE_DEVICES") else []
 
 
 async def _ask(context: Context, command: Sequence[str], env: Env, timeout: float) -> str:

@@ -91,6 +91,8 @@ class Output:
         """While true, only the tail is kept."""
         self.listeners: list[Callable[[list[str]], None]] = []
         """Each is given the whole lines as they come, masked."""
+        self.divert: Callable[[bytes], None] | None = None
+        """While set, it is given the raw output in place of the log."""
         self._splitter = LineSplitter()
         self._loop = asyncio.get_running_loop()
         self._bar_timer: asyncio.TimerHandle | None = None
@@ -104,7 +106,7 @@ class Output:
     def drain(self) -> None:
         """Take in all that has been written so far. Bounded, since a leftover child may still be writing."""
         for _ in range(32):
-            if not self._read():
+            if self._is_closed or not self._read():
                 break
 
     def last_lines(self) -> list[str]:
@@ -135,11 +137,17 @@ class Output:
         with contextlib.suppress(BlockingIOError):
             data = os.read(self._read_end, 65536)
         self.bytes_read += len(data)
+        (self.divert or self.feed)(data)
+        return bool(data)
+
+    def feed(self, data: bytes) -> None:
+        """Log `data` as if it had come through the pipe."""
+        if self._is_closed:
+            return
         shown, self._held = self._mask.split(self._held + data)
         self._write(self._splitter.feed(shown))
         if self._bar_timer is None and self._splitter.unfinished != self._bar_written:
             self._bar_timer = self._loop.call_later(self._bar_interval, self._write_bar)
-        return bool(data)
 
     def _write(self, lines: list[str]) -> None:
         if lines:

@@ -12,7 +12,8 @@ from phalanx.agent.control.topology import Topology
 from phalanx.agent.node import checks, command, environment, gpu_health, processes, setup, software
 from phalanx.agent.node.environment import Env
 from phalanx.agent.node.output import Output
-from phalanx.agent.preload.fork_client import CannotFork, ForkServer, Preload, plan_preload
+from phalanx.agent.preload.fork_client import CannotFork
+from phalanx.agent.preload.warm_start import WarmStart, check_can_fork
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
 from phalanx.record.outcome import Kind
@@ -29,11 +30,11 @@ class Readiness:
         self.command: list[str] = []
         self.python: Json = {}
         self.why_gpus_unusable: str | None = None
-        self.fork_server: ForkServer | None = None
+        self.warm: WarmStart | None = None
+        """It is None if ranks start cold."""
         self.outputs: list[Output] = []
         self.services: set[int] = set()
         """Processes that the set-up command left running. They are the user's, and last until the run ends."""
-        self._plan: Preload | None = None
         self._setting_up: asyncio.Task[None] | None = None
         self._preloading: asyncio.Task[None] | None = None
 
@@ -49,8 +50,7 @@ class Readiness:
         await asyncio.shield(self._setting_up)
 
     async def preload(self, attempt: Attempt, interface: str | None, notice: Callable[[str], None]) -> None:
-        has_died = self.fork_server is not None and not self.fork_server.alive
-        if self._preloading is None or (self._preloading.done() and has_died):
+        if self._preloading is None or (self._preloading.done() and self.warm):
             self._preloading = asyncio.create_task(self._check_and_preload(attempt, interface, notice))
         await asyncio.shield(self._preloading)
 
@@ -69,8 +69,9 @@ class Readiness:
         for task in (self._setting_up, self._preloading):
             if task:
                 task.cancel()
-        if self.fork_server:
-            self.fork_server.kill()
+        if self.warm:
+            self.warm.log_unfinished()
+            self.warm.close()
 
     async def _set_up(self, attempt: Attempt) -> None:
         context = self._context
@@ -90,24 +91,28 @@ class Readiness:
         self.services = {process.pid for process in processes.descendants(os.getpid())}
 
     async def _check_and_preload(self, attempt: Attempt, interface: str | None, notice: Callable[[str], None]) -> None:
-        if self.command:  # An earlier attempt has run the checks, and only its fork server is gone.
-            await self._start_fork_server(attempt, notice)
+        if self.warm:  # An earlier attempt has run the checks.
+            await self._warm_up(attempt, notice)
             return
         await self._check(interface)
         # A shell script may choose another Python than the one that was asked about.
         python = self.python if command.parse_python(self.command) else {}
         # Starting the driver can take seconds, as the preload does, so they run together.
         asking = gpu_health.why_unusable(self._context, self.env, python)
-        self.why_gpus_unusable, _ = await asyncio.gather(asking, self._start_fork_server(attempt, notice))
+        self.why_gpus_unusable, _ = await asyncio.gather(asking, self._warm_up(attempt, notice))
 
-    async def _start_fork_server(self, attempt: Attempt, notice: Callable[[str], None]) -> None:
-        context = self._context
+    async def _warm_up(self, attempt: Attempt, notice: Callable[[str], None]) -> None:
+        context, topology = self._context, self.topology
+        ranks = {rank: environment.rank_numbers(self.env, topology, rank) for rank in topology.ranks_on(context.node)}
+        unknown = {*environment.unknown_before_attempt(context.job), *self.flight_recorder_variables(attempt)}
         try:
-            self._plan = self._plan or await asyncio.to_thread(plan_preload, context, self.command, self.python)
-            self.fork_server = ForkServer(context, self.command, self.env, self._plan, self._output(attempt, "node"))
-            await self.fork_server.wait_until_ready()
+            check_can_fork(context, self.command, self.python)
+            self.warm = self.warm or WarmStart(context, self.command, self.env, unknown, notice)
+            await self.warm.prepare(attempt, ranks)
         except CannotFork as reason:
-            self.fork_server = None
+            if self.warm:
+                self.warm.close()
+            self.warm = None
             if str(reason):
                 notice(f"ranks start cold, which is slower: {reason}")
 

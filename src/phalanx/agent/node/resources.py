@@ -38,6 +38,18 @@ def usable_memory() -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdecimal, limits))])
 
 
+def free_memory() -> int:
+    """Count the bytes that the job could still take, on the host and within its control groups."""
+    found = re.search(r"^MemAvailable:\s+(\d+)", _read(Path("/proc/meminfo")), re.MULTILINE)
+    free = [int(found[1]) * 1024 if found else 0]
+    for group in _control_groups("memory"):
+        for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
+            if (most := _read(group / limit)).isdecimal() and (taken := _read(group / used)).isdecimal():
+                cached = re.findall(r"^(?:total_)?inactive_file (\d+)", _read(group / "memory.stat"), re.MULTILINE)
+                free.append(int(most) - int(taken) + max(map(int, cached), default=0))
+    return min(free)
+
+
 def oom_kills() -> int:
     """Count the processes that the kernel has killed for lack of memory in this node's control group."""
     counters = [group / name for group in _control_groups("memory") for name in ("memory.events", "memory.oom_control")]

@@ -15,6 +15,7 @@ from phalanx.agent.node.probes import Probes
 from phalanx.agent.node.readiness import Readiness
 from phalanx.agent.node.worker_monitor import Worker, WorkerMonitor
 from phalanx.agent.platforms import conventions
+from phalanx.agent.preload.fork_client import ForkClient
 from phalanx.record.folder import Attempt
 from phalanx.record.outcome import Kind
 
@@ -37,6 +38,7 @@ class WorkerGroup:
         self.attempt_env: Env = {}
         """The variables that all workers of this attempt share. It is empty until they are started."""
         self._kill_at = float("inf")
+        self._keeping_standbys: asyncio.Task[None] | None = None
 
     async def start(self, order: messages.StartWorkers) -> None:
         context, attempt = self._context, self._attempt
@@ -53,7 +55,10 @@ class WorkerGroup:
                 self.monitor.outputs[None] = context.output(attempt, "node", context.node)
             await self._start(spec)
         pids = [worker.pid for worker in self.monitor.workers.values()]
-        self._tell(messages.WorkersStarted(pids, forked=self._ready.fork_server is not None))
+        self._tell(messages.WorkersStarted(pids, forked=self._ready.warm is not None))
+        if self._ready.warm:
+            keeping = self._ready.warm.keep_standbys(attempt, lambda: self.monitor.activity()[0] > 0)
+            self._keeping_standbys = asyncio.create_task(keeping)
 
     def set_deadline(self, grace: float) -> None:
         """Set the time after which `stop` kills. A later call can only bring it forward."""
@@ -65,6 +70,8 @@ class WorkerGroup:
 
     async def stop(self, preempted: bool) -> None:
         """Send the workers SIGTERM, and kill those that still run at the deadline."""
+        if self._keeping_standbys:
+            self._keeping_standbys.cancel()
         await self.monitor.look_for_abandoned()
         if preempted and conventions.scheduler_signals_ranks():
             # Our signal on top of the scheduler's would enter a handler again in mid-save.
@@ -93,8 +100,9 @@ class WorkerGroup:
         context, ready = self._context, self._ready
         name, output = f"{self._attempt.number}-{spec.rank}", self.monitor.outputs[spec.rank]
         env = self.attempt_env | spec.env | {"PHALANX_AGENT": str(context.socket_path), "PHALANX_SLOT": name}
-        if ready.fork_server:
-            child = await ready.fork_server.fork_rank(env, output)
+        server = None
+        if ready.warm and spec.rank is not None:
+            child, server = await ready.warm.start_rank(spec.rank, env, output)
         else:
             try:
                 child = context.children.start(spec.command, ready.env | env, context.work_dir, output.write_end)
@@ -102,11 +110,10 @@ class WorkerGroup:
                 raise context.fault(Kind.CHECK_FAILED, f"could not start {spec.command[0]}: {error}", 126) from None
         worker = Worker(spec.rank, child)
         self.monitor.watch(name, worker)
-        child.exit_code.add_done_callback(lambda ended: self._exited(worker, ended.result()))
+        child.exit_code.add_done_callback(lambda ended: self._exited(worker, ended.result(), server))
 
-    def _exited(self, worker: Worker, code: int) -> None:
+    def _exited(self, worker: Worker, code: int, server: ForkClient | None) -> None:
         self._probes.read_all()
-        server = self._ready.fork_server
         if server and not server.alive and code == -signal.SIGKILL and not self.monitor.killed:
             # Ranks die with their fork server, which is then the cause.
             server.process.exit_code.add_done_callback(lambda _: self._tell(messages.NodeFailed(server.fault().cause)))
@@ -118,8 +125,8 @@ class WorkerGroup:
         for worker in self.monitor.workers.values():
             processes.send_to_group(worker.pid, signal.SIGTERM)
         patience = max(0.1, min(_LEFTOVER_GRACE, self._time_left()))
-        spare = [self._ready.fork_server.process.pid] if self._ready.fork_server else []
-        services = self._ready.services | self.launcher.services.pids
+        spare, unfinished = await self._ready.warm.spared() if self._ready.warm else ([], [])
+        services = {*self._ready.services, *self.launcher.services.pids, *unfinished}
         if survivors := await asyncio.to_thread(processes.sweep, patience, spare, services):
             self._tell(messages.Notice(f"processes {survivors} outlived SIGKILL; they are stuck in the kernel"))
 

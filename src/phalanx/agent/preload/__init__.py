@@ -1,1 +1,1 @@
-"""The fork server, which imports torch once a node so that ranks start and restart quickly."""
+"""Warm starts: a script's imports run once a node, in a fork server, and the ranks are forked after them."""

@@ -1,116 +1,129 @@
-"""The agent's side of the fork server (see `fork_server.py`)."""
+"""The agent's side of one paused process: the node's fork server, a rank's template, or a rank's standby."""
 
 import asyncio
-import json
+import contextlib
+import itertools
+import shutil
 import signal
 import socket
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from phalanx import torch_versions
 from phalanx.agent.context import Context, NodeFault, shell_code
 from phalanx.agent.control import error_text
 from phalanx.agent.control.failure import SHOWN_LINES
-from phalanx.agent.node import environment, processes
+from phalanx.agent.node import processes
 from phalanx.agent.node.channel import Channel
 from phalanx.agent.node.children import Child, finishes
-from phalanx.agent.node.command import parse_python
 from phalanx.agent.node.environment import Env
 from phalanx.agent.node.output import Output
-from phalanx.agent.preload import import_analysis
+from phalanx.agent.preload.fork_point import Need, Obstacle, Paused
 from phalanx.record.files import Json
-from phalanx.record.launchers import traits
+from phalanx.record.folder import Attempt
 from phalanx.record.outcome import Kind, Symptom
 from phalanx.record.words import duration, signal_name
+
+_MOST_PRINTED = 16 * 2**20
+_numbers = itertools.count()
 
 
 class CannotFork(Exception):
     """Ranks cannot be forked. The text, if any, is a reason that the user can act on."""
 
 
-class Preload(NamedTuple):
-    modules: list[str]
-    import_root: str
+class WentTooFar(CannotFork):
+    """The opening did what ranks cannot share. `change` says how to run it again."""
+
+    def __init__(self, change: Json) -> None:
+        super().__init__(change["stop_at"][2] if "stop_at" in change else change["notice"])
+        self.change = change
 
 
-def plan_preload(context: Context, command: Sequence[str], python: Json) -> Preload:
-    """Choose what the fork server imports. It reads the job's code, so it must not run on the event loop."""
-    job = context.job
-    if not traits(job.launcher).can_preload or job.no_preload:
-        raise CannotFork
-    parsed = parse_python(command)
-    if parsed is None:
-        raise CannotFork("the command is not `python script` or `python -m module`" if job.preload else "")
-    if not python.get("hooked"):
-        raise CannotFork("the job's Python is older than 3.10 or does not honour PYTHONPATH")
-    if python["torch"] and torch_versions.too_old_to_launch(python["torch"]):
-        raise CannotFork  # The supervisor warns of it.
-    work_dir = context.work_dir
-    code = import_analysis.read_call(job.call, work_dir) if job.call else import_analysis.read(parsed, work_dir)
-    modules = list(job.preload)
-    if python["torch"] and (code.imports_torch or job.preload):
-        # Building an optimizer imports the compiler, which takes as long again as torch itself.
-        modules[:0] = ["torch"] if code.sets_compiler else ["torch", "torch._dynamo"]
-    if "torch._dynamo" in modules and code.imports_train and not torch_versions.too_old_for_train(python["torch"]):
-        modules.insert(2, "phalanx.train")
-    if not modules:
-        raise CannotFork
-    if code.obstacle:
-        raise CannotFork(code.obstacle)
-    return Preload(modules, str(import_analysis.import_root(parsed, work_dir)))
+class ForkClient:
+    process: Child
+    paused: Paused
 
-
-class ForkServer:
-    def __init__(self, context: Context, command: list[str], env: Env, preload: Preload, output: Output) -> None:
-        self.has_torch = "torch" in preload.modules
+    def __init__(self, context: Context, attempt: Attempt, printed: bytes = b"") -> None:
         self._context = context
-        self._output = output
         self._loop = asyncio.get_running_loop()
+        name = f"fork-{next(_numbers)}"
+        self.socket_path = context.scratch / f"{name}.socket"
+        self.output = context.output(attempt, "node", context.node, pipe=name)
+        self.output.divert = self._keep_printed
+        self._printed = bytearray(printed)
+        """What the opening has printed. Each rank's log begins with it."""
+        self._answer: asyncio.Future[Json] = self._loop.create_future()
         self._pending: deque[asyncio.Future[Child]] = deque()
-        self._obstacle: asyncio.Future[str | None] = self._loop.create_future()
-        """It resolves when the preload ends: to why ranks cannot be forked, or to None."""
         self._forked: set[int] = set()
-        ours, theirs = socket.socketpair()
-        self._channel = Channel(ours)
-        request = {"fd": theirs.fileno(), "per_rank": sorted(environment.UNKNOWN_BEFORE_FORK), **preload._asdict()}
-        with theirs:
-            # It outlives a killed agent just long enough to end the ranks and all that they started.
-            self.process = context.children.start(
-                command,
-                env | {"PHALANX_FORK_SERVER": json.dumps(request)},
-                context.work_dir,
-                output.write_end,
-                keep_fds=[theirs.fileno()],
-                outlive_agent=True,
-            )
-        self._loop.add_reader(ours, self._read)
-        self.process.exit_code.add_done_callback(lambda _: self._ended())
+        self._temporary_folders: list[str] = []
+        self._channel: Channel | None = None
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(self.socket_path))
+        self._listener.listen()
+        self._listener.setblocking(False)
+        self._loop.add_reader(self._listener, self._read)
+
+    def watch(self, process: Child) -> None:
+        self.process = process
+        process.exit_code.add_done_callback(lambda _: self._ended())
 
     @property
     def alive(self) -> bool:
-        return not self.process.exit_code.done() and self._channel.open
+        return not self.process.exit_code.done() and (self._channel is None or self._channel.open)
 
-    async def wait_until_ready(self) -> None:
+    @property
+    def is_paused(self) -> bool:
+        return hasattr(self, "paused")
+
+    @property
+    def can_fork(self) -> bool:
+        return not self.paused.why_fork_is_unsafe
+
+    async def wait_until_paused(self) -> None:
         timeout = self._context.job.join_timeout
-        answered = await finishes(self._obstacle, timeout)
-        if reason := self._obstacle.result() if answered else f"preloading took over {duration(timeout)}":
-            self.kill()
-            raise CannotFork(reason)
+        if not await finishes(self._answer, timeout):
+            raise CannotFork(f"the script's imports took over {duration(timeout)}")
+        if (answer := self._answer.result())["type"] == "run_again":
+            raise WentTooFar(answer)
+        if answer["type"] == "gave_up":
+            raise CannotFork(answer["reason"])
 
-    async def fork_rank(self, env: Env, output: Output) -> Child:
+    async def start_rank(self, env: Env, output: Output) -> Child:
+        self.output.drain()
+        output.feed(bytes(self._printed))
+        if not self.can_fork:
+            self.output.divert = output.feed  # A process that the standby has started still has its old pipe.
         return await self._request("rank", env=env, output=str(output.pipe))
+
+    async def start_template(self, attempt: Attempt, env: Env) -> "ForkClient":
+        """Fork a process that knows its rank, and goes on with the opening."""
+        template = ForkClient(self._context, attempt, bytes(self._printed))
+        places = {"output": str(template.output.pipe), "socket": str(template.socket_path)}
+        try:
+            template.watch(await self._request("template", env=env, **places))
+        except BaseException:
+            template.close()
+            raise
+        return template
 
     async def host_store(self, port: int) -> Child:
         return await self._request("store", port=port, loopback=self._context.placement.loopback)
 
-    def kill(self) -> None:
-        if not self.process.exit_code.done():
+    def log_printed(self) -> None:
+        """Put what the opening has printed in the node's log, when no rank will have it."""
+        self.output.divert = None
+        self.output.feed(bytes(self._printed))
+
+    def close(self) -> None:
+        if hasattr(self, "process") and not self.process.exit_code.done():
             processes.send([self.process.pid], signal.SIGKILL)
+        self._stop_listening()
+        self.output.close()
+        for folder in self._temporary_folders:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def keep_awake(self) -> None:
-        """Continue the fork server if it was stopped, or it would never report that a rank has ended."""
+        """Continue the process if it was stopped, or it would never report that a rank has ended."""
         if (process := processes.look_up(self.process.pid)) and process.stopped:
             processes.send([process.pid], signal.SIGCONT)
 
@@ -125,40 +138,82 @@ class ForkServer:
     def _death_of(self, helper: str, code: int) -> NodeFault:
         if code < 0:
             return self._context.fault(Kind.SIGNAL, f"{helper} was killed by {signal_name(-code)}", shell_code(code))
-        lines = self._output.last_lines()
+        lines = self.output.last_lines()
         error = error_text.printed_exception(lines)
         how = f"raised {error['summary'].splitlines()[0]}" if error else f"exited with code {code}"
         cause = self._context.fault(Kind.EXIT, f"{helper} {how}", code or 1, "\n".join(lines[-SHOWN_LINES:])).cause
         return NodeFault(replace(cause, symptom=Symptom.HELPER_DIED))
 
+    def _keep_printed(self, data: bytes) -> None:
+        self._printed += data
+        del self._printed[:-_MOST_PRINTED]
+
+    def _stop_listening(self) -> None:
+        if self._listener.fileno() != -1:
+            self._loop.remove_reader(self._listener)
+            self._listener.close()
+            self.socket_path.unlink(missing_ok=True)
+
     def _read(self) -> None:
+        if self._channel is None:
+            with contextlib.suppress(OSError):
+                connection = self._listener.accept()[0]
+                connection.setblocking(True)
+                self._channel = Channel(connection)
+                self._loop.add_reader(connection, self._read)
+                self._stop_listening()
+        if self._channel is None:
+            return
         for message in self._channel.receive():
-            if message["type"] == "forked":
-                self._forked.add(message["pid"])
-                child = self._context.children.watch(message["pid"])
-                if not (answer := self._pending.popleft()).done():
-                    answer.set_result(child)
-            elif message["type"] == "ended":
-                self._forked.discard(message["pid"])
-                self._context.children.ended(message["pid"], message["exit_code"])
-            else:
-                self._obstacle.set_result(message.get("reason"))
+            self._on_message(message)
         if not self._channel.open and self._channel.socket.fileno() != -1:
             self._loop.remove_reader(self._channel.socket)
             self._channel.socket.close()
 
+    def _on_message(self, message: Json) -> None:
+        if message["type"] == "started":
+            if self.can_fork:
+                self._forked.add(message["pid"])
+            child = self._context.children.watch(message["pid"]) if self.can_fork else self.process
+            if not (answer := self._pending.popleft()).done():
+                answer.set_result(child)
+        elif message["type"] == "ended":
+            self._forked.discard(message["pid"])
+            self._context.children.ended(message["pid"], message["exit_code"])
+        else:
+            self._temporary_folders = message.get("temporary_folders", [])
+            if report := message.get("report"):
+                self._on_paused(Paused(**report))
+            self._answer.set_result(message)
+
+    def _on_paused(self, report: Paused) -> None:
+        obstacle = report.obstacle and Obstacle(Need(report.obstacle[0]), report.obstacle[1])
+        self.paused = report._replace(obstacle=obstacle)
+        if self.can_fork:  # What it prints from now on is its own.
+            self.output.drain()
+            self.output.divert = None
+
     async def _request(self, kind: str, **details: object) -> Child:
-        if self.process.exit_code.done():
+        if self.process.exit_code.done() or self._channel is None:
             raise self.fault()
         answer: asyncio.Future[Child] = self._loop.create_future()
         self._pending.append(answer)
         self._channel.send(kind, **details)
         return await answer
 
+    def _why_opening_ended(self) -> str:
+        if (code := self.process.exit_code.result()) < 0:
+            return f"the process that ran the script's imports was killed by {signal_name(-code)}"
+        self.output.drain()
+        lines = self._context.mask.hide(bytes(self._printed)).decode(errors="replace").splitlines()
+        # An error of the script's, such as bad syntax, needs no word here: the ranks will meet it too.
+        is_ours = any("/phalanx/agent/preload/" in line for line in lines)
+        return f"Phalanx's fork server raised {lines[-1]}; please report this" if is_ours else ""
+
     def _ended(self) -> None:
         self._read()
-        if not self._obstacle.done():
-            self._obstacle.set_result("the process that was preloading torch died")
+        if not self._answer.done():
+            self._answer.set_result({"type": "gave_up", "reason": self._why_opening_ended()})
         for answer in self._pending:
             if not answer.done():
                 answer.set_exception(self.fault())

@@ -1,155 +1,148 @@
-"""Reading a script, without running it, to tell whether importing torch beforehand would change it.
-
-Ranks must start cold if the code before the first `import torch` might change what that import sees: variables, the
-module path, or anything at all through a third party's code.
-"""
+"""Reading a script for where its imports end, and for the imports that can be made ahead of their turn."""
 
 import ast
+import functools
 import re
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from phalanx.agent.node.command import PythonCommand
-from phalanx.record.files import Json
-
-_IMPORTS_TORCH = re.compile(
-    r"torch\w*|lightning(_fabric)?|pytorch_\w+|transformers|accelerate|deepspeed|timm|diffusers|peft|trl"
+_PLAIN_CALLS = re.compile(
+    r"print|int|float|str|bool|len|format|get|getenv|open|read|write|flush|close|Path|touch|write_text|makedirs|mkdir"
+    r"|join|dirname|abspath|exists|time|perf_counter|monotonic|sleep|now|strftime|getpid|gethostname|uuid4|mkdtemp"
 )
-_UNSAFE = re.compile(
-    r"(os|posix)\.(environb?|putenv|unsetenv|chdir|sched_setaffinity)\b.*"
-    r"|sys\.(path|modules|meta_path|path_hooks|setdlopenflags)\b.*"
-    r"|(site|ctypes|importlib|runpy|builtins)\..*"
-    r"|exec|eval|__import__"
+"""These change nothing that a library sees at import."""
+_MEETING_POINT = re.compile(r"""os\.environ(\[|\.setdefault\()'MASTER_(ADDR|PORT)'(\] =|,) '[\w.]+'\)?""")
+_SETS_VARIABLE = re.compile(r"""(?:environ\[(?=.*\] *=[^=])|environ\.setdefault\(|putenv\()\s*["'](\w+)""")
+_COMPILER_SETTING = re.compile(
+    r"\b(?:TORCHDYNAMO|TORCHINDUCTOR|TORCH_COMPILE|TORCH_DYNAMO|TRITON|(?:AOT_?)?INDUCTOR)_\w*"
 )
-_ONLY_READS = re.compile(r"os\.environ\.(get|copy|items|keys|values)|sys\.(path|modules)\.(copy|get)")
-_COMPILER_SETTING = re.compile(r"(TORCHDYNAMO|TORCHINDUCTOR|TORCH_COMPILE|TORCH_DYNAMO|TRITON|(AOT_?)?INDUCTOR)_")
-_MOST_FILES = 300
+_CHANGES_IMPORTS = re.compile(
+    r"environ(\[.*\] *=[^=]|\.(update|setdefault|pop|clear)| *\|=)|del .*environ|putenv|sys\.(path|modules)\b"
+    r"|chdir|setaffinity|ctypes|importlib|\bexec\("
+)
 
 
-def read(command: PythonCommand, work_dir: Path) -> "Analysis":
-    roots = [import_root(command, work_dir), work_dir, work_dir / "src"]
-    entries = _module_files(f"{command.target}.__main__", roots) if command.is_module else [work_dir / command.target]
-    analysis = Analysis(roots, work_dir)
-    for entry in entries:
-        analysis.read_file(entry)
-    if not entries:
-        analysis.obstacle = f"the module {command.target} is not part of the job's code"
-    return analysis
+class Import(NamedTuple):
+    module: str
+    names: tuple[str, ...] = ()
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
 
 
-def read_call(call: Json, work_dir: Path) -> "Analysis":
-    """Analyse a pickled function. Loading it imports what it refers to, as a script's first lines would."""
-    analysis = Analysis([*(work_dir / each for each in call["path"]), work_dir], work_dir)
-    imports: list[ast.stmt] = [ast.Import([ast.alias(name)]) for name in call["imports"]]
-    analysis.read_statements(imports, work_dir / "the function", surely_runs=True)
-    return analysis
+_IMPORTS_OF_TRAIN = (Import("phalanx", ("train",)), Import("phalanx.train"))
 
 
-def import_root(command: PythonCommand, work_dir: Path) -> Path:
-    """Find the folder that Python puts first on the module path."""
-    return work_dir if command.is_module else (work_dir / command.target).resolve().parent
-
-
-class Analysis:
-    def __init__(self, roots: list[Path], work_dir: Path) -> None:
-        self.imports_torch = False
-        self.imports_train = False
-        self.obstacle: str | None = None
-        """Why ranks cannot be forked with torch already imported."""
-        self.sets_compiler = False
-        """The program names a variable that torch's compiler reads when it is imported."""
-        self._roots = roots
-        self._work_dir = work_dir
-        self._seen: set[Path] = set()
-        self._before_torch = True
-
-    def read_file(self, path: Path, surely_runs: bool = True) -> None:
-        if path in self._seen or (len(self._seen) > _MOST_FILES and not self._before_torch):
-            return
-        self._seen.add(path)
+class Source:
+    def __init__(self, filename: str) -> None:
         try:
-            module = ast.parse(path.read_bytes())
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Python has shown them once already.
+                self._tree = ast.parse(Path(filename).read_bytes())
         except (OSError, SyntaxError, ValueError, RecursionError):
-            self._note_obstacle(path, " could not be read as Python")
-        else:
-            self.read_statements(module.body, path, surely_runs)
+            self._tree = ast.Module([], [])
 
-    def read_statements(self, statements: list[ast.stmt], path: Path, surely_runs: bool) -> None:
-        names: dict[str, str] = {}
-        for statement in statements:
-            nodes = list(ast.walk(statement))
-            runs_first = statement.body[0] if isinstance(statement, ast.Try) else statement
-            for node in nodes:
-                if isinstance(node, (ast.Import, ast.ImportFrom)):
-                    self._follow(node, path, names, surely_runs and node is runs_first)
-                elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                    self.sets_compiler |= bool(_COMPILER_SETTING.match(node.value))
-            if self._before_torch:
-                for line, name in self._hazards(nodes, names):
-                    self._note_obstacle(path, f":{line} uses {name} before `import torch`")
+    @functools.cached_property
+    def last_line_of_opening(self) -> int:
+        """The opening ends with the last import at the top level. One under an `if` must precede all definitions."""
+        last, has_defined = 0, False
+        for statement in self._tree.body:
+            has_defined |= isinstance(statement, ast.FunctionDef | ast.ClassDef)
+            if _is_import(statement) or _is_optional_import(statement):
+                last = statement.end_lineno or last
+            elif isinstance(statement, ast.Try | ast.With) or _is_main_guard(statement):
+                last = _end_of_leading_imports(vars(statement)["body"]) or last
+            elif isinstance(statement, ast.If) and not has_defined:
+                last = _end_of_leading_imports(statement.orelse) or _end_of_leading_imports(statement.body) or last
+        return last
 
-    def _note_obstacle(self, path: Path, problem: str) -> None:
-        if self._before_torch and not self.obstacle:
-            shown = path.relative_to(self._work_dir) if path.is_relative_to(self._work_dir) else path
-            self.obstacle = f"{shown}{problem}"
-
-    def _follow(self, node: ast.Import | ast.ImportFrom, path: Path, names: dict[str, str], surely_runs: bool) -> None:
-        level = getattr(node, "level", 0)
-        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) and node.module else ""
-        for alias in node.names:
-            dotted = prefix + alias.name
-            top = dotted.partition(".")[0]
-            files = _module_files(dotted, list(path.parents)[level - 1 : level] if level else self._roots)
-            for file in files:
-                self.read_file(file, surely_runs)
-            if files or level:
+    def rest_of_opening(self, line: int) -> Iterator[Import | None]:
+        """Yield the imports from `line` on, and None for each statement that might change how a later one goes."""
+        for statement in _flattened(self._tree.body):
+            if (statement.end_lineno or 0) < line or statement.lineno > self.last_line_of_opening:
                 continue
-            if _IMPORTS_TORCH.fullmatch(top) or dotted.startswith("phalanx.train"):
-                self.imports_torch = True
-                self.imports_train |= top == "phalanx"
-                self._before_torch &= not surely_runs
-            elif prefix or alias.asname:
-                names[alias.asname or alias.name] = dotted
-            else:
-                names[top] = top
+            if _is_import(statement):
+                yield from _imports_in(statement)
+            elif _is_optional_import(statement):
+                yield from (each for tried in vars(statement)["body"] for each in _imports_in(tried))
+                yield None
+            elif not _is_plain(statement):
+                yield None
 
-    @staticmethod
-    def _hazards(nodes: list[ast.AST], names: dict[str, str]) -> Iterator[tuple[int, str]]:
-        # A walk meets `os.environ.get` before the `os.environ` inside it, which is then not judged again.
-        judged: set[ast.AST] = set()
-        for node in nodes:
-            if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
-                judged.add(node.value)
-            elif isinstance(node, ast.Compare):
-                judged.update(node.comparators)
-            elif isinstance(node, ast.Call) and (called := _dotted(node.func, names)):
-                if called in ("dict", "list", "sorted", "print", "len"):
-                    judged.update(node.args)
-                top = called.partition(".")[0]
-                if top not in sys.stdlib_module_names and any(v.partition(".")[0] == top for v in names.values()):
-                    yield node.lineno, called
-            elif isinstance(node, (ast.Attribute, ast.Name)) and (name := _dotted(node, names)):
-                if node not in judged and _UNSAFE.fullmatch(name) and not _ONLY_READS.fullmatch(name):
-                    yield node.lineno, name
-                if isinstance(node, ast.Attribute):
-                    judged.add(node.value)
+    def imports_torch_next(self, line: int) -> bool:
+        """Tell whether the script goes on to import torch, even in a function, with nothing before to change it."""
+        has_torch = False
+        for statement in self._tree.body:
+            for each in _imports_in(statement):
+                if each.package == "torch" or each in _IMPORTS_OF_TRAIN:
+                    has_torch = True
+                    if _is_import(statement):
+                        return True
+                elif each.package not in (*sys.stdlib_module_names, "numpy"):
+                    return False
+            may_run = (statement.end_lineno or 0) >= line or isinstance(statement, ast.FunctionDef | ast.ClassDef)
+            if may_run and _CHANGES_IMPORTS.search(_MEETING_POINT.sub("", ast.unparse(statement))):
+                return False
+        return has_torch
+
+    def attributes_of(self, name: str) -> tuple[str, ...]:
+        found = (node for node in ast.walk(self._tree) if isinstance(node, ast.Attribute))
+        return tuple(node.attr for node in found if isinstance(node.value, ast.Name) and node.value.id == name)
 
 
-def _dotted(node: ast.AST, names: dict[str, str]) -> str | None:
-    if isinstance(node, ast.Name):
-        return names.get(node.id, node.id)
-    if isinstance(node, ast.Attribute) and (owner := _dotted(node.value, names)):
-        return f"{owner}.{node.attr}"
-    return None
+def variables_set_in(filenames: Iterable[str]) -> tuple[set[str], set[str]]:
+    """Find the variables that these files may set, and the settings of torch's compiler that they name."""
+    text = "\n".join(Path(each).read_text(errors="replace") for each in filenames if Path(each).is_file())
+    return set(_SETS_VARIABLE.findall(text)), set(_COMPILER_SETTING.findall(text))
 
 
-def _module_files(dotted: str, roots: list[Path]) -> list[Path]:
-    """List the job's own files that importing `dotted` runs, outermost first."""
-    parts = dotted.split(".")
-    for root in roots:
-        stems = [root.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)]
-        files = [f for stem in stems for f in (stem / "__init__.py", Path(f"{stem}.py")) if f.is_file()]
-        if files:
-            return files
-    return []
+def _is_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _is_optional_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Try) and all(map(_is_import, statement.body))
+
+
+def _is_main_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
+
+
+def _end_of_leading_imports(block: list[ast.stmt]) -> int | None:
+    end = None
+    for statement in block:
+        if not _is_import(statement):
+            break
+        end = statement.end_lineno
+    return end
+
+
+def _flattened(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in block:
+        yield from vars(statement)["body"] if _is_main_guard(statement) else [statement]
+
+
+def _imports_in(tree: ast.AST) -> Iterator[Import]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (Import(alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield Import("." * node.level + (node.module or ""), tuple(alias.name for alias in node.names))
+
+
+def _is_plain(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef):
+        return not statement.decorator_list and all(map(_is_plain_node, ast.walk(statement.args)))
+    return all(map(_is_plain_node, ast.walk(statement))) or bool(_MEETING_POINT.fullmatch(ast.unparse(statement)))
+
+
+def _is_plain_node(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return bool(_PLAIN_CALLS.fullmatch(getattr(node.func, "attr", None) or getattr(node.func, "id", "")))
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return isinstance(node.ctx, ast.Load)
+    return not isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef | ast.FunctionDef | ast.AugAssign)

@@ -1,0 +1,113 @@
+"""Which actions may be done once for all ranks.
+
+A library is trusted at import, unless it leaves something behind that a fork cannot copy (see `process_state.py`).
+The job's own code, and whatever that calls, is held to the lists here.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType, ModuleType
+from typing import Any
+
+import phalanx
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_RUNTIME = os.path.dirname(os.path.dirname(phalanx.__file__)) + os.sep
+
+CHANGES_FILES = re.compile(
+    r"os\.(mkdir|remove|rename|rmdir|link|symlink|truncate|chmod|chown|utime)|shutil\..*|tempfile\..*|sqlite3\.connect"
+)
+"""These and the next are names of Python's audit events."""
+REACHES_OUTSIDE = re.compile(
+    r"socket\.(?!gethostname).*|subprocess\..*|os\.(system|exec|posix_spawn|fork.*|kill.*)|ctypes\.dl.*|mmap\..*"
+)
+
+_NOT_SHARED = {
+    r"time\.(?!strptime).*|datetime\.(now|utcnow|today)": "uses the clock",
+    r"_random\..*|posix\.(urandom|getrandom)|_uuid\..*": "draws a random number",
+    r"posix\.getp?pid": "reads its process id",
+    r"(posix|select|fcntl|_posix\w+|_multiprocessing|_asyncio|_lsprof)\..*|builtins\.(input|breakpoint)"
+    r"|_signal\.(?!(get)?signal$).*|sys\.[gs]et(trace|profile)": "calls {}",
+}
+"""The standard library's native functions that each rank must call itself. Other packages' are all taken to be so."""
+_SHARED = re.compile(
+    r"posix\.(fspath|_path_\w+|getcwd|chdir|putenv|unsetenv|readlink|listdir|scandir|open|read|close|fstat|isatty|umask"
+    r"|uname|cpu_count|sched_[gs]etaffinity|gete?[ug]id|get_terminal_size|sysconf|confstr|is_(dir|file|symlink))"
+    r"|torch[\w.]*\.(_?(set|get|is|has|log|jit_set|jit_get|cuda_isIn|xpu_isIn|mps_is_in|mps_get|mtia_isIn)[_BA-Z]\w*"
+    r"|manual_seed|tensor|_accelerator_getAccelerator)"
+    r"|numpy[\w.]*\.(seed|array|asarray|arange|zeros|reshape|astype)"
+)
+_LOOKS_AT_A_FILE = ("posix.stat", "posix.lstat", "posix.access")
+_PATH_MODULES = ("genericpath", "posixpath", "pathlib", "os", "shutil", "glob", "linecache")
+
+
+@functools.cache
+def is_library(filename: str) -> bool:
+    """Tell installed code from the job's own. A package in editable mode counts as the job's."""
+    if filename.startswith(("<", _STANDARD_LIBRARY, _RUNTIME)) or re.search("/(site|dist)-packages/", filename):
+        return True
+    return any(filename.startswith(root + os.sep) and _holds_packages(root) for root in map(str, sys.path))
+
+
+@functools.cache
+def _holds_packages(folder: str) -> bool:
+    """Recognize a folder that `pip install --target` has filled."""
+    with contextlib.suppress(OSError):
+        return folder != os.getcwd() and any(name.endswith(".dist-info") for name in os.listdir(folder))
+    return False
+
+
+def stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def native_name(function: Any) -> str:
+    """Name a function or method that is written in C, after the module that defines it."""
+    name, owner = function.__name__, getattr(function, "__self__", None)
+    if module := getattr(function, "__module__", None):
+        return f"{module}.{name}"
+    if issubclass(type(owner), ModuleType):
+        return f"{owner.__name__}.{name}"  # type: ignore[union-attr]
+    classes = (*type(owner).__mro__, *(owner.__mro__ if issubclass(type(owner), type) else ()))  # type: ignore[union-attr]
+    return f"{next((each for each in reversed(classes) if name in vars(each)), type(owner)).__module__}.{name}"
+
+
+def paths_looked_at(name: str, caller: FrameType) -> list[str] | None:
+    """If this is `os.stat` under `os.path.exists` or the like, list the paths that it may have been given."""
+    if name not in _LOOKS_AT_A_FILE or package_of(caller) not in _PATH_MODULES:
+        return None
+    # A profile function is not shown a call's arguments.
+    return [os.fsdecode(each) for each in caller.f_locals.values() if isinstance(each, str | bytes | os.PathLike)]
+
+
+def why_not_shared(name: str, caller: FrameType) -> str | None:
+    """Say why each rank must make this native call itself, if it must."""
+    package = package_of(caller)
+    if package == "logging" and name.startswith(("time.", "posix.getpid")):
+        return None  # Each rank's log gets a copy of the line.
+    if package in ("threading", "queue") and name == "time.monotonic":
+        return None
+    if name == "_random.seed" and caller.f_locals.get("a") is not None:
+        return None
+    return None if package.startswith("importlib") else _why_not_shared(name)
+
+
+@functools.cache
+def _why_not_shared(name: str) -> str | None:
+    if _SHARED.fullmatch(name):
+        return None
+    if name.partition(".")[0] not in sys.stdlib_module_names:
+        return f"calls {name}"
+    reasons = (reason for pattern, reason in _NOT_SHARED.items() if re.fullmatch(pattern, name))
+    return next(reasons, "").format(name.replace("posix.", "os.")) or None

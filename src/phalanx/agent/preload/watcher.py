@@ -1,0 +1,322 @@
+"""Hooks that watch a script's opening, and speak up just before it does what ranks cannot share.
+
+Variables and Python's audit events are watched throughout. The job's own code is also traced, line by line and call by
+call. A library's import is not, since that would take longer than the import itself.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+from phalanx.agent.preload import effects, known_libraries, process_state
+from phalanx.agent.preload.fork_point import STARTS_CUDA, Need, fingerprint
+from phalanx.agent.preload.import_analysis import Source
+from phalanx.record.files import Json
+
+_MOST_TRACED_EVENTS = 1_000_000
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_STARTS_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
+_DIFFERS_BY_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)/.*|/dev/(u?random|stdin|fd/.*)")
+_FILE_FUNCTIONS_OF_TORCH = ("torch.serialization", "torch.distributed.rendezvous")
+
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _hook(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Keep a fault of ours from reaching the script, which might catch it and go on unwatched. Ranks then start cold."""
+
+    def call_or_exit(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return function(*args, **kwargs)
+        except Exception:
+            sys.__excepthook__(*sys.exc_info())
+            os._exit(1)
+
+    return call_or_exit
+
+
+class Listener(Protocol):
+    def blocked(self, need: Need, what: str) -> None: ...
+    def imported(self, module: str, by_own_code: bool) -> None: ...
+    def reached_own_line(self) -> None: ...
+    def reached_end(self, has_returned: bool) -> None: ...
+
+
+class Watcher:
+    def __init__(self, settings: Json, listener: Listener) -> None:
+        self.unknown = dict.fromkeys(settings["per_attempt"], Need.PROCESS)
+        """The variables that this process does not have yet."""
+        self.unknown |= dict.fromkeys(settings["per_rank"], Need.RANK)
+        self.inputs: dict[str, object] = {}
+        """The fingerprints of the job's files that have been read."""
+        self.own_files: list[str] = []
+        self.read: set[str] = set()
+        self.written: set[str] = set()
+        self.importing: list[str] = []
+        self.in_own_code = False
+        self.main: FrameType | None = None
+        self.copied_name = "".join(["PHALANX_", "RUN_ID"])
+        """A copy of the environment holds this very string, so its reference count shows one that is kept."""
+        self._settings = settings
+        self._listener = listener
+        self._last_line = float("inf")
+        self._events = 0
+        self._is_active = False
+        self._ignored_threads: list[int] = []
+        self._listed_names: dict[int, str] = {}
+        self._patches = contextlib.ExitStack()
+        self._tracers = sys.gettrace(), sys.getprofile()
+        self._audit_hook = type("AuditHook", (), {"__call__": staticmethod(self._on_audit_event)})
+
+    def start(self) -> None:
+        bootstrap, environ = vars(importlib)["_bootstrap"], type(os.environ)
+        for name in ("_find_and_load", "_handle_fromlist"):
+            self.patch(bootstrap, name, self._watching_imports(getattr(bootstrap, name)))
+        self.patch(environ, "__getitem__", _preceded(environ.__getitem__, self._on_variable_read))
+        self.patch(environ, "__iter__", self._watching_copies(environ.__iter__))
+        self.patch(threading.Thread, "__init__", _preceded(threading.Thread.__init__, self._on_new_thread))
+        self.patch(os, "register_at_fork", process_state.skipping_busy_packages(os.register_at_fork))
+        sys.addaudithook(self._audit_hook())
+        self._is_active = True
+
+    def stop(self) -> None:
+        self._trace(False)
+        self._is_active = False
+        self._patches.close()
+        # An audit hook cannot be removed. This one does nothing, without entering Python.
+        self._audit_hook.__call__ = slice  # type: ignore[method-assign]
+        for frame in effects.stack():
+            if frame.f_trace == self._on_trace_event:
+                frame.f_trace = None
+        self.main = None
+
+    def patch(self, owner: object, name: str, replacement: object) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, replacement)
+
+        @self._patches.callback
+        def restore() -> None:
+            if getattr(owner, name) is replacement:  # Otherwise a library has replaced it in turn.
+                setattr(owner, name, original)
+
+    @contextlib.contextmanager
+    def untraced(self) -> Iterator[None]:
+        was_in_own_code = self.in_own_code
+        self._trace(False)
+        try:
+            yield
+        finally:
+            self._trace(was_in_own_code)
+
+    @contextlib.contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """Ignore what this thread does meanwhile, which is Phalanx's own work."""
+        self._ignored_threads.append(threading.get_ident())
+        try:
+            with self.untraced():
+                yield
+        finally:
+            self._ignored_threads.remove(threading.get_ident())
+
+    def own_frames(self) -> list[FrameType]:
+        return [frame for frame in effects.stack() if frame.f_code.co_filename in self.own_files]
+
+    def _is_watched(self) -> bool:
+        return self._is_active and threading.get_ident() not in self._ignored_threads
+
+    def _is_held_strictly(self) -> bool:
+        return self.in_own_code or not is_main_thread()
+
+    def _is_preloading(self) -> bool:
+        """The user vouches for a module that --preload names, so it is treated as a library."""
+        return any(name in self._settings["preload"] for name in self.importing)
+
+    # Imports
+
+    def _watching_imports(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        def watched_load(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (self._is_watched() and is_main_thread()):
+                return load(module, *args, **kwargs)
+            name = module if isinstance(module, str) else getattr(module, "__name__", "")
+            by_own_code, loaded = self.in_own_code, len(sys.modules)
+            self._trace(False)
+            self.importing.append(name)
+            try:
+                return load(module, *args, **kwargs)
+            finally:
+                self.importing.pop()
+                self._trace(by_own_code)
+                if self._is_active and len(sys.modules) != loaded:
+                    _hook(self._listener.imported)(name, by_own_code)
+
+        # Tracebacks and warnings leave out the frames of that file.
+        watched_load.__code__ = watched_load.__code__.replace(co_filename=load.__code__.co_filename)
+        return watched_load
+
+    def _on_exec(self, code: CodeType) -> None:
+        filename = code.co_filename
+        if filename.startswith("<") or not is_main_thread() or self._is_preloading():
+            return
+        if not effects.is_library(filename) or not (self.importing or self.main):
+            self.own_files.append(filename)
+            self.inputs.setdefault(os.path.abspath(filename), fingerprint(filename))
+            self._trace(True)
+
+    # The job's own code
+
+    def _trace(self, is_on: bool) -> None:
+        if self._is_active and is_on != self.in_own_code and is_main_thread():
+            # In this order, so that the profile function is not shown these calls.
+            self.in_own_code = False
+            sys.settrace(self._on_trace_event if is_on else self._tracers[0])
+            sys.setprofile(self._on_call if is_on else self._tracers[1])
+            self.in_own_code = is_on
+
+    @_hook
+    def _on_trace_event(self, frame: FrameType, event: str, _: object) -> Any:
+        if frame.f_code.co_filename not in self.own_files or not self._is_active:
+            return None
+        if self.main is None and frame.f_globals is vars(sys.modules["__main__"]):
+            self.main = frame
+            if not self._settings["is_function"]:
+                self._last_line = Source(frame.f_code.co_filename).last_line_of_opening
+        if event == "line":
+            self._count_event()
+            self._listener.reached_own_line()
+        if frame is self.main and (event == "return" or (event == "line" and frame.f_lineno > self._last_line)):
+            self._listener.reached_end(has_returned=event == "return")
+        return self._on_trace_event if self._is_active else None
+
+    @_hook
+    def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call" and frame.f_globals.get("__name__") in _FILE_FUNCTIONS_OF_TORCH:
+            self._listener.blocked(Need.PROCESS, f"calls {frame.f_globals['__name__']}")
+        if event != "c_call" or not self.in_own_code or _is_ours(frame):
+            return
+        self._count_event()
+        name = effects.native_name(function)
+        if (paths := effects.paths_looked_at(name, frame)) is not None:
+            for path in paths:
+                self._on_file_read(path)
+        elif name.startswith("_thread.start_"):
+            self._on_new_thread()
+        elif why := effects.why_not_shared(name, frame):
+            self._listener.blocked(Need.PROCESS, why)
+
+    def _count_event(self) -> None:
+        self._events += 1
+        if self._events == _MOST_TRACED_EVENTS:
+            self._listener.blocked(Need.PROCESS, "computes for long")
+
+    # Variables
+
+    @_hook
+    def _on_variable_read(self, environ: object, name: object) -> None:
+        if isinstance(name, str | bytes) and self._is_watched():
+            # Copying or listing them all says nothing of what a library depends on.
+            is_listed, name = name is self.copied_name or id(name) in self._listed_names, os.fsdecode(name)
+            if not is_listed:
+                self.read.add(name)
+            is_mended = self.importing[-1:] and self.importing[-1] in known_libraries.RANK_READERS
+            if name in self.unknown and not is_mended:
+                self._listener.blocked(self.unknown[name], f"reads {name}")
+
+    def _watching_copies(self, names_in: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+        def watched_names(environ: Any) -> Iterator[Any]:
+            if self._is_watched() and self.in_own_code and not self._is_harmless_dotenv():
+                self._listener.blocked(Need.PROCESS, "reads all variables")
+            for name in names_in(environ):
+                self._listed_names[id(name)] = name
+                yield self.copied_name if name == self.copied_name else name
+
+        return watched_names
+
+    def _is_harmless_dotenv(self) -> bool:
+        """python-dotenv copies the environment only to fill in the variables that its file names."""
+        if "dotenv" not in map(effects.package_of, effects.stack()):
+            return False
+        with self.ignoring():
+            files = [path for path in self.inputs if path not in self.own_files and os.path.isfile(path)]
+            texts = [Path(path).read_bytes() for path in files if os.path.getsize(path) < 2**20]
+        return not any(f"${{{name}".encode() in text for name in self.unknown for text in texts)
+
+    # Audit events
+
+    @_hook
+    def _on_audit_event(self, event: str, args: tuple[Any, ...]) -> None:
+        if event.startswith(("builtins.", "object.", "sys.")) or not self._is_watched():
+            return
+        if event == "exec":
+            self._on_exec(args[0])
+        elif event in ("os.putenv", "os.unsetenv"):
+            self.written.add(name := os.fsdecode(args[0]))
+            if name in self.unknown:
+                self._listener.blocked(self.unknown[name], f"sets {name}")
+        elif event in _STARTS_THREAD:
+            self._on_new_thread()
+        elif event == "ctypes.dlsym" and args[1] == "cuInit":
+            self._listener.blocked(Need.NO_FORK, STARTS_CUDA)
+        elif event == "open" or event.startswith(("os.", "shutil.", "tempfile.", "sqlite3.")):
+            self._on_file_event(event, args)
+        if self._is_held_strictly() and effects.REACHES_OUTSIDE.fullmatch(event):
+            self._listener.blocked(Need.PROCESS, f"calls {event.removesuffix('.__new__')}")
+
+    @_hook
+    def _on_new_thread(self, *_: object, **__: object) -> None:
+        if self._is_watched():
+            self._listener.blocked(Need.NO_FORK, "starts a thread")
+
+    def _on_file_event(self, event: str, args: tuple[Any, ...]) -> None:
+        path = os.fsdecode(args[0] or ".") if args and isinstance(args[0], str | bytes | os.PathLike | None) else None
+        caller = next(frame for frame in effects.stack() if frame.f_code.co_name == "call_or_exit").f_back
+        if not (path and caller) or path == os.devnull or _is_ours(caller) or effects.package_of(caller) == "importlib":
+            return
+        if effects.CHANGES_FILES.fullmatch(event) or (event == "open" and args[2] & _WRITES):
+            is_relative_to_a_descriptor = event in ("os.remove", "os.rmdir") and args[1] != -1
+            is_output = self._is_in_work_dir(path) and not (is_relative_to_a_descriptor or self._is_preloading())
+            if is_output or self._is_held_strictly():
+                self._listener.blocked(Need.PROCESS, f"writes {path}")
+        elif event in ("open", "os.listdir", "os.scandir") and (self.in_own_code or self._is_in_work_dir(path)):
+            self._on_file_read(path, is_listed=event != "open")
+
+    def _on_file_read(self, path: str, is_listed: bool = False) -> None:
+        key = os.path.join(os.path.abspath(path), "") if is_listed else os.path.abspath(path)
+        if key in self._settings["changing_inputs"] or _DIFFERS_BY_PROCESS.fullmatch(key):
+            self._listener.blocked(Need.PROCESS, f"reads {path}, which changes")
+        elif key not in self.inputs and not (key.startswith(("/proc/", "/sys/")) or effects.is_library(key)):
+            with self.ignoring():
+                self.inputs[key] = fingerprint(key)
+
+    def _is_in_work_dir(self, path: str) -> bool:
+        """With --in-place the folder may be the user's home, which also holds libraries' caches."""
+        work_dir, path = os.path.join(self._settings["work_dir"], ""), os.path.abspath(path)
+        temporary = os.path.join(self._settings["temporary_dir"], "")
+        is_cache = "/." in path[len(work_dir) - 1 :] or (temporary.startswith(work_dir) and path.startswith(temporary))
+        return path.startswith(work_dir) and not is_cache and not effects.is_library(path)
+
+
+def is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__package__") == __package__
+
+
+def _preceded(function: Callable[..., Any], hook: Callable[..., None]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def hook_and_call(*args: Any, **kwargs: Any) -> Any:
+        hook(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return hook_and_call
