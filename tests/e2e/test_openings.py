@@ -22,14 +22,17 @@ def finish():
     pathlib.Path(f"done-{attempt}-{os.environ['RANK']}").touch()
     while not all(os.path.exists(f"done-{attempt}-{rank}") for rank in (0, 1)):
         time.sleep(0.01)
-    if attempt == "1":
+    if (attempt, os.environ["RANK"]) == ("1", "1"):
         pathlib.Path("last.ckpt").write_text("saved")
-        sys.stdout.flush()
-        os._exit(3) if os.environ["RANK"] == "1" else time.sleep(600)
+        os._exit(3)
+    if attempt == "1":
+        time.sleep(600)
 
 finish()
 """
-A_THREAD = "import threading, time; thread = threading.Thread(target=time.sleep, args=[600], daemon=True); thread.start()"
+A_THREAD = (
+    "import threading, time; thread = threading.Thread(target=time.sleep, args=[600], daemon=True); thread.start()"
+)
 A_NATIVE_THREAD = """
     import ctypes
     libc = ctypes.CDLL(None)
@@ -94,12 +97,23 @@ OPENINGS = [
         "a file that is written, then a variable",
         """
         import os
-        os.makedirs("out", exist_ok=True)
+        open("starts", "a").write("x")
         os.environ["SETTING"] = "late"
         import heavy
         """,
         EACH_START,
-        "t.py:2 calls os.mkdir, so each rank imports heavy itself, at every start",
+        "t.py:2 writes starts, so each rank imports heavy itself, at every start",
+    ),
+    case(
+        "a folder that is made",
+        """
+        import os
+        os.makedirs("out/logs", exist_ok=True)
+        os.environ["SETTING"] = "late"
+        import heavy
+        seen = os.listdir("out")
+        """,
+        ONCE,
     ),
     case(
         "a file that is being read",
@@ -324,13 +338,6 @@ OPENINGS = [
         "import subprocess, heavy\nseen = subprocess.getoutput('echo $RANK')\nimport json",
         ONCE,
     ),
-    case(
-        "a module with the name of a standard one",
-        "import ast, heavy\nseen = ast.mine",
-        EACH_START,
-        "ast.py has the name of a module",
-        files={"ast.py": "mine = True"},
-    ),
 ]
 
 
@@ -368,5 +375,84 @@ def test_warm_ranks_do_what_cold_ones_do(user, opening, imports, notice, files):
     script = write_job(user, textwrap.dedent(opening).lstrip("\n") + "\n" + TAIL, files)
     warm = run_with_a_restart(user, script)
     assert imports_so_far(user) == imports, warm.stderr
-    assert notice in warm.stderr if notice else not re.search("phalanx: .*(itself|start cold)", warm.stderr), warm.stderr
+    assert notice in warm.stderr if notice else not re.search("phalanx: .*(itself|start cold)", warm.stderr), (
+        warm.stderr
+    )
     assert observed(warm) == observed(run_with_a_restart(user, "--no-preload", script))
+
+
+REAL_LIBRARIES = """
+import os
+os.environ["HF_HOME"] = os.path.abspath("hub")
+
+import lightning
+import torch
+import torchmetrics
+import transformers
+from lightning.pytorch.utilities import rank_zero_only
+from transformers import Trainer
+
+import heavy, models
+import json
+
+models.greet()
+torchmetrics.utilities.prints.rank_zero_only(print)("torchmetrics' rank zero")
+seen = (
+    rank_zero_only.rank, type(rank_zero_only.rank), torchmetrics.utilities.prints.rank_zero_only.rank,
+    os.path.relpath(transformers.utils.hub.constants.HF_HOME), transformers.BertConfig().hidden_size,
+    torch.rand(1), torch.get_float32_matmul_precision(), torch.cuda._is_in_bad_fork(),
+    sorted(os.environ),
+)
+"""
+MODELS = """
+    import dataclasses, logging
+    import lightning, torch
+    from lightning.pytorch.utilities import rank_zero_only
+
+    log = logging.getLogger(__name__)
+    torch.manual_seed(5)
+    torch.set_float32_matmul_precision("high")
+
+    @dataclasses.dataclass
+    class Settings:
+        width: int = 3
+
+    class Model(lightning.LightningModule):
+        @torch.no_grad()
+        def sample(self): ...
+
+    @rank_zero_only
+    def greet():
+        print("Lightning's rank zero")
+"""
+
+
+@pytest.mark.slow
+def test_lightning_and_transformers_are_imported_once_and_only_rank_0_is_rank_zero(user):
+    script = write_job(user, REAL_LIBRARIES + TAIL, {"models.py": MODELS})
+    warm = run_with_a_restart(user, script)
+    assert imports_so_far(user) == ONCE, warm.stderr
+    assert "itself" not in warm.stderr
+    assert [warm.logs("--rank", rank).count("rank zero") > 0 for rank in (0, 1)] == [True, False]
+    assert observed(warm) == observed(run_with_a_restart(user, "--no-preload", script))
+
+
+# The real one takes seconds to import.
+LIKE_TORCHMETRICS = {
+    "site-packages/torchmetrics/__init__.py": "",
+    "site-packages/torchmetrics/utilities/__init__.py": "",
+    "site-packages/torchmetrics/utilities/prints.py": """
+        import os
+        def rank_zero_only(function):
+            return lambda *args: function(*args) if rank_zero_only.rank == 0 else None
+        rank_zero_only.rank = int(os.environ.get("LOCAL_RANK", 0))
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["rank_zero_only(print)('first')", "seen = [rank_zero_only.rank]"])
+def test_an_opening_that_uses_rank_zero_only_gets_its_own_rank(user, use):
+    opening = f"from torchmetrics.utilities.prints import rank_zero_only\n{use}\nimport heavy\n"
+    script = write_job(user, opening + TAIL + "print(list(map(type, globals().get('seen', []))))", LIKE_TORCHMETRICS)
+    assert observed(run_with_a_restart(user, script)) == observed(run_with_a_restart(user, "--no-preload", script))

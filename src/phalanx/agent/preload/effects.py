@@ -37,12 +37,12 @@ _NOT_SHARED = {
 _SHARED = re.compile(
     r"posix\.(fspath|_path_\w+|getcwd|chdir|putenv|unsetenv|readlink|listdir|scandir|open|read|close|fstat|isatty|umask"
     r"|uname|cpu_count|sched_[gs]etaffinity|gete?[ug]id|get_terminal_size|sysconf|confstr|is_(dir|file|symlink))"
-    r"|torch[\w.]*\.(_?(set|get|is|has|log|jit_set|jit_get|cuda_isIn|xpu_isIn|mps_is_in|mps_get|mtia_isIn)[_BA-Z]\w*"
-    r"|manual_seed|tensor|_accelerator_getAccelerator)"
+    r"|torch[\w.]*\.(_?(set|get|is|has|log|jit_[sg]et|jit_script|cuda_isIn|xpu_isIn|mps_is_in|mps_get|mtia_isIn)[_BA-Z]\w*"
+    r"|manual_seed|tensor|_accelerator_getAccelerator|call_stack|_jit_tree_views\.\w+)|_?pydantic_core\..*"
     r"|numpy[\w.]*\.(seed|array|asarray|arange|zeros|reshape|astype)"
 )
 _LOOKS_AT_A_FILE = ("posix.stat", "posix.lstat", "posix.access")
-_PATH_MODULES = ("genericpath", "posixpath", "pathlib", "os", "shutil", "glob", "linecache")
+_PATH_MODULES = ("genericpath", "posixpath", "pathlib", "os", "shutil", "glob", "linecache", "dotenv")
 
 
 @functools.cache
@@ -81,6 +81,12 @@ def native_name(function: Any) -> str:
         return f"{owner.__name__}.{name}"  # type: ignore[union-attr]
     classes = (*type(owner).__mro__, *(owner.__mro__ if issubclass(type(owner), type) else ()))  # type: ignore[union-attr]
     return f"{next((each for each in reversed(classes) if name in vars(each)), type(owner)).__module__}.{name}"
+
+
+def is_ensuring_a_folder() -> bool:
+    """With `exist_ok`, making a folder once is the same as making it in each rank."""
+    frames = (frame for frame in stack() if package_of(frame) in ("os", "pathlib"))
+    return any(frame.f_code.co_name in ("makedirs", "mkdir") and frame.f_locals.get("exist_ok") for frame in frames)
 
 
 def paths_looked_at(name: str, caller: FrameType) -> list[str] | None:

@@ -5,6 +5,7 @@ within that call. A rank returns from the hook and goes on, so `__main__`, trace
 """
 
 import json
+import operator
 import os
 import sys
 import threading
@@ -32,7 +33,8 @@ class Opening:
         self._generators = Generators()
         self._lock = threading.RLock()
         self._knows_rank = self._is_rank = self._has_finished = False
-        self._is_importing_early = self._has_torch = False
+        self._has_torch = False
+        self._importing_early: str | None = None
         self._checkpoints = 0
         """How often an import has ended with the process fit to fork."""
         self._pending_ranks: list[known_libraries.PendingRank] = []
@@ -66,8 +68,8 @@ class Opening:
         if by_own_code or is_torch:
             self._checkpoint(f"importing {module}")
 
-    def reached_own_line(self) -> None:
-        self._check_values("the job's code")
+    def ran_own_code(self) -> None:
+        self._check_values(None)
 
     def reached_end(self, has_returned: bool) -> None:
         # A script that has ended so soon has probably failed, and a restart must try its imports again.
@@ -98,38 +100,42 @@ class Opening:
         with self._watcher.ignoring():
             if why := self._state.why_fork_is_unsafe():
                 self._went_too_far(Need.NO_FORK, f"{culprit} {why}")
-        self._checkpoints += 1
-        self._pause_if_told()
+        if not self._importing_early:
+            self._checkpoints += 1
+            self._pause_if_told()
 
-    def _check_values(self, culprit: str) -> None:
+    def _check_values(self, culprit: str | None) -> None:
+        """`culprit` is None for the job's own last line."""
         if self._is_rank:
             return
-        with self._watcher.untraced():
-            copies, *ranks = (now > before for now, before in zip(self._count_references(), self._references))  # noqa: B905
-            if self._generators.has_drawn_from_numpy():
-                self._went_too_far(Need.PROCESS, f"{culprit} draws a random number")
-            if copies:
-                self._went_too_far(Need.PROCESS, f"{culprit} keeps a copy of all variables")
-            if any(ranks):
-                self._went_too_far(Need.RANK, f"{culprit} keeps rank_zero_only's rank")
+        copies, *ranks = map(operator.gt, self._count_references(), self._references)
+        if self._generators.has_drawn_from_numpy():
+            self._went_too_far(Need.PROCESS, f"{culprit or self._last_own_line()} draws a random number")
+        if copies:
+            self._went_too_far(Need.PROCESS, f"{culprit or self._last_own_line()} keeps a copy of all variables")
+        if any(ranks):
+            self._went_too_far(Need.RANK, f"{culprit or self._last_own_line()} keeps rank_zero_only's rank")
 
     def _count_references(self) -> list[int]:
         return list(map(sys.getrefcount, [self._watcher.copied_name, *self._pending_ranks]))
 
     def _went_too_far(self, need: Need, reason: str) -> NoReturn:
-        self._server.ask_for_another_run(stop_at=[self._checkpoints, need, reason])
+        with self._watcher.ignoring():
+            if module := self._importing_early:
+                self._server.ask_for_another_run(not_early=module, notice=f"{reason}, so each rank imports it itself")
+            self._server.ask_for_another_run(stop_at=[self._checkpoints, need, reason])
 
     def _pause_if_told(self) -> None:
         if (told := self._settings["stop_at"]) and told[0] == self._checkpoints:
-            self._pause(Obstacle(Need(told[1]), told[2]), can_import_early=False)
+            self._pause(Obstacle(Need(told[1]), told[2]), can_go_ahead=False)
 
     # Pausing
 
-    def _pause(self, obstacle: Obstacle | None, is_reusable: bool = True, can_import_early: bool = True) -> None:
+    def _pause(self, obstacle: Obstacle | None, is_reusable: bool = True, can_go_ahead: bool = True) -> None:
         """Serve the agent from here. This returns in a rank, or in a process that goes on with one rank's imports."""
         with self._lock:
             if not self._is_rank:
-                lost = self._share_what_is_left(obstacle, can_import_early and is_reusable)
+                lost = self._share_what_is_left(obstacle, can_go_ahead) if is_reusable else []
                 # An early import may have paused already, and this be the process that came of it.
                 is_for_a_rank = bool(lost) and obstacle is not None and obstacle.need is not Need.PROCESS
                 if not (self._is_rank or (self._knows_rank and is_for_a_rank)):
@@ -143,54 +149,53 @@ class Opening:
             early_imports.warn_of_late_settings(self._read_early)
             probe.start_if_rank()
 
-    def _share_what_is_left(self, obstacle: Obstacle | None, can_import_early: bool) -> list[str]:
+    def _share_what_is_left(self, obstacle: Obstacle | None, can_go_ahead: bool) -> list[str]:
         """Make the imports that can be made early, and name those that the ranks will have to make."""
         watcher = self._watcher
-        if not is_main_thread() or (watcher.importing and not watcher.in_own_code) or self._is_importing_early:
-            return watcher.importing[:1] or ["the rest"]
+        if self._importing_early:
+            return [self._importing_early]
+        if not is_main_thread() or not watcher.main:
+            return ["the rest"]
+        if watcher.importing and not watcher.in_own_code:
+            return watcher.importing[watcher.own_depth :][:1] or ["the rest"]
         with watcher.untraced():
             frames = [frame for frame in watcher.own_frames() if frame.f_code.co_name == "<module>"]
-            if can_import_early:
-                self._import_early(early_imports.ahead(frames))
-            lost = early_imports.still_to_import(frames) if watcher.main else ["the rest"]
-            if not can_import_early:
-                return (lost or ["the rest"]) if obstacle else []
-            if not (lost and obstacle and obstacle.need is not Need.PROCESS and not self._knows_rank):
-                self._import_early(early_imports.extras(watcher.main, watcher.own_files, self._settings["preload"]))
+            for wanted in early_imports.ahead(frames) if can_go_ahead else ():
+                if not self._import_early(wanted):
+                    break
+            lost = early_imports.still_to_import(frames)
+            # Templates come to these at the end of the opening, having seen what it sets.
+            if not (lost and obstacle and obstacle.need is not Need.PROCESS):
+                for wanted in early_imports.extras(watcher.main, watcher.own_files, self._settings["preload"]):
+                    self._import_early(wanted)
             return lost
 
-    def _import_early(self, imports: Iterable[Import]) -> None:
-        watcher = self._watcher
-        for wanted in imports:
-            if self._is_rank or wanted.module in self._settings["not_early"]:
-                return
-            had_torch, loaded = self._has_torch, len(sys.modules)
-            watcher.read, written = set(), set(watcher.written)
-            self._is_importing_early = True
-            try:
-                __import__(wanted.module, fromlist=wanted.names)
-            except (Exception, SystemExit) as error:  # The script will meet that itself, in its turn.
-                if wanted.module in self._settings["preload"]:
-                    self._notices.append(f"{wanted.module} is not preloaded, since importing it raised {error!r}")
-                return
-            else:
-                if len(sys.modules) != loaded and not self._is_rank:
-                    self._check_early_import(wanted.module, written, self._has_torch and not had_torch)
-            finally:
-                self._is_importing_early = False
-
-    def _check_early_import(self, module: str, written: set[str], loaded_torch: bool) -> None:
-        watcher = self._watcher
-        read = watcher.read - watcher.unknown.keys()
-        self._read_early |= dict.fromkeys(read, module)
-        if late := sorted(early_imports.set_too_late(watcher.own_files, read, loaded_torch) - written):
-            reason = f"each rank imports {module} itself, since that reads {late[0]}, which the script sets later"
-            self._server.ask_for_another_run(not_early=module, notice=reason)
-        self._checkpoint(f"importing {module}")
+    def _import_early(self, wanted: Import) -> bool:
+        watcher, module = self._watcher, wanted.module
+        if self._is_rank or module in self._settings["not_early"]:
+            return False
+        had_torch, loaded = self._has_torch, len(sys.modules)
+        watcher.read, written = set(), set(watcher.written)
+        self._importing_early = module
+        try:
+            __import__(module, fromlist=wanted.names)
+        except (Exception, SystemExit) as error:  # The script will meet that itself, in its turn.
+            if module in self._settings["preload"]:
+                self._notices.append(f"{module} is not preloaded, since importing it raised {error!r}")
+            self._importing_early = None
+            return False
+        if len(sys.modules) != loaded and not self._is_rank:
+            read = watcher.read - watcher.unknown.keys()
+            self._read_early |= dict.fromkeys(read, module)
+            if late := early_imports.set_too_late(watcher.own_files, read, self._has_torch and not had_torch) - written:
+                self._went_too_far(Need.PROCESS, f"{module} reads {min(late)}, which the script sets later")
+            self._checkpoint(f"importing {module}")
+        self._importing_early = None
+        return True
 
     def _serve(self, obstacle: Obstacle | None, lost: list[str], is_reusable: bool) -> None:
         if self._generators.has_drawn_from_numpy():
-            self._went_too_far(Need.PROCESS, "the job's code draws a random number")
+            self._went_too_far(Need.PROCESS, f"{self._place()} draws a random number")
         why_unsafe = self._state.why_fork_is_unsafe() if is_main_thread() else "starts a thread"
         if why_unsafe and not self._knows_rank:
             self._went_too_far(Need.NO_FORK, f"{self._place()} {why_unsafe}")
@@ -219,10 +224,13 @@ class Opening:
 
     def _place(self) -> str:
         watcher = self._watcher
-        with watcher.untraced():
-            if is_main_thread() and watcher.importing and not watcher.in_own_code:
-                return f"importing {watcher.importing[-1]}"
-            for frame in watcher.own_frames():
-                path = frame.f_code.co_filename.removeprefix(os.path.join(self._settings["work_dir"], ""))
-                return f"{path}:{frame.f_lineno}"
-        return "the script"
+        if is_main_thread() and watcher.importing and not watcher.in_own_code:
+            return f"importing {watcher.importing[-1]}"
+        frames = watcher.own_frames()
+        return self._shown(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else "a thread"
+
+    def _last_own_line(self) -> str:
+        return self._shown(*self._watcher.last_own_line)
+
+    def _shown(self, filename: str, line: int) -> str:
+        return f"{filename.removeprefix(self._settings['work_dir'] + os.sep)}:{line}"

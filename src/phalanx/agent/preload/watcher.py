@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import re
+import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -33,7 +34,7 @@ _T = TypeVar("_T")
 
 
 def _hook(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Keep a fault of ours from reaching the script, which might catch it and go on unwatched. Ranks then start cold."""
+    """Keep a fault of ours from reaching the script, which might catch it and go on unwatched. Ranks start cold."""
 
     def call_or_exit(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
@@ -48,7 +49,7 @@ def _hook(function: Callable[_P, _T]) -> Callable[_P, _T]:
 class Listener(Protocol):
     def blocked(self, need: Need, what: str) -> None: ...
     def imported(self, module: str, by_own_code: bool) -> None: ...
-    def reached_own_line(self) -> None: ...
+    def ran_own_code(self) -> None: ...
     def reached_end(self, has_returned: bool) -> None: ...
 
 
@@ -63,8 +64,11 @@ class Watcher:
         self.read: set[str] = set()
         self.written: set[str] = set()
         self.importing: list[str] = []
+        self.own_depth = 0
+        """`importing` holds the job's own modules up to this index."""
         self.in_own_code = False
         self.main: FrameType | None = None
+        self.last_own_line = "the script", 0
         self.copied_name = "".join(["PHALANX_", "RUN_ID"])
         """A copy of the environment holds this very string, so its reference count shows one that is kept."""
         self._settings = settings
@@ -148,13 +152,16 @@ class Watcher:
             if not (self._is_watched() and is_main_thread()):
                 return load(module, *args, **kwargs)
             name = module if isinstance(module, str) else getattr(module, "__name__", "")
-            by_own_code, loaded = self.in_own_code, len(sys.modules)
+            by_own_code, own_depth, loaded = self.in_own_code, self.own_depth, len(sys.modules)
             self._trace(False)
+            if by_own_code:
+                _hook(self._listener.ran_own_code)()
             self.importing.append(name)
             try:
                 return load(module, *args, **kwargs)
             finally:
                 self.importing.pop()
+                self.own_depth = own_depth
                 self._trace(by_own_code)
                 if self._is_active and len(sys.modules) != loaded:
                     _hook(self._listener.imported)(name, by_own_code)
@@ -169,6 +176,7 @@ class Watcher:
             return
         if not effects.is_library(filename) or not (self.importing or self.main):
             self.own_files.append(filename)
+            self.own_depth = len(self.importing)
             self.inputs.setdefault(os.path.abspath(filename), fingerprint(filename))
             self._trace(True)
 
@@ -190,9 +198,10 @@ class Watcher:
             self.main = frame
             if not self._settings["is_function"]:
                 self._last_line = Source(frame.f_code.co_filename).last_line_of_opening
+        self._listener.ran_own_code()
         if event == "line":
             self._count_event()
-            self._listener.reached_own_line()
+            self.last_own_line = frame.f_code.co_filename, frame.f_lineno
         if frame is self.main and (event == "return" or (event == "line" and frame.f_lineno > self._last_line)):
             self._listener.reached_end(has_returned=event == "return")
         return self._on_trace_event if self._is_active else None
@@ -205,6 +214,8 @@ class Watcher:
             return
         self._count_event()
         name = effects.native_name(function)
+        if name in ("posix.mkdir", "posix.stat") and effects.is_ensuring_a_folder():
+            return
         if (paths := effects.paths_looked_at(name, frame)) is not None:
             for path in paths:
                 self._on_file_read(path)
@@ -281,7 +292,9 @@ class Watcher:
         caller = next(frame for frame in effects.stack() if frame.f_code.co_name == "call_or_exit").f_back
         if not (path and caller) or path == os.devnull or _is_ours(caller) or effects.package_of(caller) == "importlib":
             return
-        if effects.CHANGES_FILES.fullmatch(event) or (event == "open" and args[2] & _WRITES):
+        if event == "os.mkdir" and effects.is_ensuring_a_folder():
+            self.inputs.setdefault(os.path.abspath(path), stat.S_IFDIR)
+        elif effects.CHANGES_FILES.fullmatch(event) or (event == "open" and args[2] & _WRITES):
             is_relative_to_a_descriptor = event in ("os.remove", "os.rmdir") and args[1] != -1
             is_output = self._is_in_work_dir(path) and not (is_relative_to_a_descriptor or self._is_preloading())
             if is_output or self._is_held_strictly():
