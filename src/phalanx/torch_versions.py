@@ -7,7 +7,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -78,6 +78,14 @@ def count_collectives(group: Any) -> int:
     # Up to 2.7, a group with a mixed or unnamed backend cannot be asked itself. Later it answers for one backend only.
     backends = {id(backend): backend for backend in map(group._get_backend, group._device_types)}
     return sum(backend._get_sequence_number_for_group() for backend in backends.values())
+
+
+def compile_check() -> Callable[[], bool] | None:
+    """Give the function that tells whether `torch.compile` is tracing its caller.
+
+    Before 2.3 there is none, and compiling anything may take the step hooks off torch's optimizers.
+    """
+    return getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
 
 
 def let_gloo_threads_finish() -> None:

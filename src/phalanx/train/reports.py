@@ -21,6 +21,8 @@ count = 0
 """This rank's reports so far. The agent's probe reads it as a sign of progress."""
 step: int | None = None
 """The steps completed, if there is a Checkpointer to count them."""
+step_times: tuple[float, ...] = ()
+"""The monotonic times of the first and the latest report or `Checkpointer.step`, for the probe."""
 recent: Json = {}
 """The latest value of each metric, since the Checkpointer last cleared this."""
 
@@ -50,6 +52,7 @@ def report(
     copies_from = _collect(metrics, "", values)
     record: Json = {"time": time.time(), "index": count, "step": step, "metrics": values}
     count += 1
+    time_step()
     if copies_from is None and not _in_flight and checkpoint is None:
         _write(record)
         return
@@ -64,6 +67,12 @@ def report(
     flush(wait=False)
     if _in_flight:
         _flush_in_background()
+
+
+def time_step() -> None:
+    global step_times
+    now = time.monotonic()
+    step_times = (step_times[0] if step_times else now, now)
 
 
 def flush(wait: bool = True) -> None:

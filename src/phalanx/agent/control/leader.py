@@ -20,6 +20,7 @@ from phalanx.agent.control import leader_files, membership, messages, retry_poli
 from phalanx.agent.control.leader_files import LostLeadership
 from phalanx.agent.control.membership import Membership
 from phalanx.agent.control.peers import AGENT_DIED, Peers
+from phalanx.agent.control.step_log import StepLog
 from phalanx.agent.control.supervisor import EarlierAttempts, Phase, Supervisor
 from phalanx.agent.control.topology import Topology
 from phalanx.agent.node import network, workdir
@@ -27,6 +28,7 @@ from phalanx.record import debug
 from phalanx.record.files import Json, read_json, write_json
 from phalanx.record.folder import Attempt
 from phalanx.record.outcome import EXIT_PREEMPTED, Cause, Kind, Outcome, State
+from phalanx.record.steps import Steps
 from phalanx.record.words import duration
 
 _TICK = 0.25
@@ -44,6 +46,7 @@ class Leader:
         self._listener = network.bind(context.placement.loopback)
         self._attempt: Attempt | None = None
         self._supervisor: Supervisor | None = None
+        self._step_log = StepLog(self.event)
         self._wake = asyncio.Event()
         self._clock = 0.0
         """Seconds that this process was awake for, so that its own pause is not held against the nodes."""
@@ -141,7 +144,7 @@ class Leader:
         may_restart = retry_policy.may_restart(self._job, outcomes)
         earlier = EarlierAttempts(attempt.number - 1, may_restart, self._deadline - self._clock)
         supervisor = Supervisor(self._job, self._topology, earlier, self, self._clock)
-        self._attempt, self._supervisor = attempt, supervisor
+        self._attempt, self._supervisor, self._step_log = attempt, supervisor, StepLog(self.event)
         for node, peer in (present | self._peers.connected).items():
             supervisor.joined(node, peer.hello)
         for node in present.keys() - self._peers.connected.keys():  # It went while the claim was being written.
@@ -150,6 +153,7 @@ class Leader:
             await self._sleep()
             await self._poll_run_folder(attempt, supervisor)
         self._supervisor = None
+        self._step_log.close()
         outcome = supervisor.outcome(time.time())
         await self._writer.submit(leader_files.remove_markers, attempt, node_count)
         is_retry = bool(outcomes)
@@ -200,6 +204,7 @@ class Leader:
                 self._peers.beat(elapsed, self._job.heartbeat_timeout)
                 if self._supervisor:
                     self._supervisor.advance(self._clock)
+                    self._step_log.advance(time.time())
 
     @contextlib.contextmanager
     def _reporting_own_bugs(self) -> Iterator[None]:
@@ -258,7 +263,7 @@ class Leader:
         with self._reporting_own_bugs():
             report, attempt = messages.decode(frame)
             assert isinstance(report, messages.Report)
-            if not isinstance(report, messages.Heartbeat):
+            if not isinstance(report, messages.Heartbeat | messages.Stepped):
                 debug.log(f"attempt {attempt}: node {node} reports {type(report).__name__}")
             match report:
                 case messages.SetupDone(save_folders):
@@ -272,7 +277,10 @@ class Leader:
                         how = f"its writes to the run folder were blocked for {duration(round(blocked))}"
                         self._peers.drop(node, how)
             if self._supervisor and self._attempt and attempt == self._attempt.number:
-                self._supervisor.heard(node, report)
+                if isinstance(report, messages.Stepped):
+                    self._step_log.heard(Steps(**vars(report)).shifted(time.time()))
+                else:
+                    self._supervisor.heard(node, report)
 
     def on_lost(self, node: int, how: str) -> None:
         self._mark_leaving(node)

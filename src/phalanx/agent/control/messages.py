@@ -212,6 +212,15 @@ class GroupsSeen(Report):
 
 
 @dataclass(frozen=True)
+class Stepped(Report):
+    """The fields of a `Steps`. Its times count from the sending, so that no two nodes' clocks are compared."""
+
+    sign: str
+    first: float | None
+    last: float | None
+
+
+@dataclass(frozen=True)
 class Stacks(Report):
     request: int
     stacks: list[Json]

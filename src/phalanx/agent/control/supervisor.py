@@ -203,13 +203,14 @@ class Supervisor:
                 self._on_startup_step(node, report)
             case messages.WorkersStarted():
                 if details := self._startup.workers_started(node, report):
-                    self._effects.event("running", **details)
+                    self._effects.event("running", **details, steps_timed=True)
             case messages.WorkerFailed(failure):
                 evidence.failures[failure.node, failure.rank] = failure
                 if not failure.is_consequence:
                     self._stop_after_failure()
                 elif self.phase is Phase.RUNNING:
                     self._enter(Phase.DIAGNOSING)
+                    self._effects.event("diagnosing")
                 if self.phase is Phase.DIAGNOSING and self._at_breakpoints and timeouts.timed_out(failure):
                     self._on_timeout_at_breakpoint(failure)
             case messages.WorkerExited(rank, code):

@@ -1,6 +1,6 @@
 """The probe tells a rank's agent of its progress, the groups it forms, its stack, and the exception that ends it.
 
-The training loop only sets a flag at each optimizer step. A thread wakes twice a second and reads torch's counters.
+The training loop only reads the clock at each optimizer step. A thread wakes twice a second and reads torch's counters.
 """
 
 import _thread
@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any
@@ -22,14 +23,19 @@ from phalanx import torch_versions
 from phalanx.agent.control import flight_recorder
 from phalanx.agent.inside import exits
 from phalanx.agent.node.channel import Channel
+from phalanx.record.steps import Steps
 
 STACK_SIGNAL = signal.SIGURG
 """This signal asks for a stack when C code holds the interpreter. A process without the probe ignores it."""
 
 _INTERVAL = 0.5
+_SHORTEST_INTERVAL = 0.01
 _OTHER_TRANSPORTS = ("horovod", "mpi4py.MPI", "torchft", "hivemind")
 _probe: "_Probe | None" = None
-_has_stepped = False
+_expects_steps = False
+_first_step: float | None = None
+_last_step: float | None = None
+_has_untimed_step = False
 _is_exit_watched = False
 
 
@@ -66,16 +72,23 @@ def watch_groups(c10d: ModuleType) -> None:
 
 def watch_optimizers(optim: ModuleType) -> None:
     create = optim.Optimizer.__init__
+    is_compiling: Callable[[], bool] | None = None
 
     @functools.wraps(create)
     def create_and_watch(*args: Any, **kwargs: Any) -> None:
+        global _expects_steps
+        nonlocal is_compiling
         _start()  # As with a group: `accelerate launch` may have started this trainer, and formed none.
+        is_compiling = torch_versions.compile_check()
+        _expects_steps = is_compiling is not None
         create(*args, **kwargs)
 
     def note_step(*_: object) -> None:
-        # No more than this, since `torch.compile` may trace it.
-        global _has_stepped
-        _has_stepped = True
+        global _has_untimed_step
+        if is_compiling is None or is_compiling():
+            _has_untimed_step = True  # Reading the clock would break the graph, so the thread does that.
+        else:
+            _time_step()
 
     if hasattr(optim, "register_optimizer_step_post_hook"):
         optim.Optimizer.__init__ = create_and_watch
@@ -84,6 +97,15 @@ def watch_optimizers(optim: ModuleType) -> None:
 
 def stack_file(agent_socket: str, pid: int) -> str:
     return os.path.join(os.path.dirname(agent_socket), f"stack-{pid}")
+
+
+def _time_step() -> None:
+    global _first_step, _last_step
+    _last_step = time.monotonic()
+    if _first_step is None:
+        _first_step = _last_step
+        if _probe:
+            _probe.wake()  # The rank may be killed before the thread is next due.
 
 
 def _start() -> "_Probe | None":
@@ -104,6 +126,7 @@ class _Probe:
         self._c10d: ModuleType | None = None
         self._sent_counts: dict[str, int] = {}
         self._sent_uses = (False, False, False)
+        self._collective_steps = self._sent_steps = Steps()
         self._channel.send("hello", pid=os.getpid(), slot=os.environ["PHALANX_SLOT"], rank=os.environ.get("RANK"))
 
         dump = os.open(stack_file(agent_socket, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -137,12 +160,20 @@ class _Probe:
             if group is not None:
                 self._channel.send("group", size=group.size(), rank=group.rank())
 
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._signals_in, b"\0")
+
     def _serve(self) -> None:
         poller = select.poll()
         poller.register(self._channel.socket, select.POLLIN)
         poller.register(self._signals, select.POLLIN)
+        began = time.monotonic()
         while self._channel.open:
-            poller.poll(_INTERVAL * 1000)
+            # Collectives and compiled steps are timed from here. The first is then late by a twentieth at most.
+            early = max(_SHORTEST_INTERVAL, (time.monotonic() - began) / 20)
+            has_stepped = self._sent_steps.first is not None and self._sent_steps.sign != "collective"
+            poller.poll((_INTERVAL if has_stepped else min(early, _INTERVAL)) * 1000)
             with self._lock:
                 if not self._active:
                     break
@@ -153,19 +184,35 @@ class _Probe:
         self._serving.release()
 
     def _send_updates(self) -> None:
+        global _has_untimed_step
+        if _has_untimed_step:
+            _has_untimed_step = False
+            _time_step()
         with contextlib.suppress(OSError):
             if signal.SIGTERM in os.read(self._signals, 4096):
                 self._channel.send("terminated")
-        uses = ("torch" in sys.modules, _has_stepped, self._sent_uses[2] or _has_other_transport())
+        uses = ("torch" in sys.modules, _first_step is not None, self._sent_uses[2] or _has_other_transport())
         if uses != self._sent_uses:
             self._sent_uses = uses
             self._channel.send("uses", uses=uses)
         counts = {**self._sent_counts, **self._collectives()}
         if reports := getattr(sys.modules.get("phalanx.train.reports"), "count", 0):
             counts["reports"] = reports
+        if counts.get("collectives", 0) > self._sent_counts.get("collectives", 0):
+            now = time.monotonic()
+            self._collective_steps = self._collective_steps.merged(Steps("collective", now, now))
+        if (steps := self._steps()) != self._sent_steps:
+            self._sent_steps = steps
+            self._channel.send("steps", steps=steps)
         if counts != self._sent_counts:
             self._sent_counts = counts
             self._channel.send("counts", counts=counts)
+
+    def _steps(self) -> Steps:
+        reported = getattr(sys.modules.get("phalanx.train.reports"), "step_times", ())
+        if _expects_steps or _first_step is not None:
+            return Steps("optimizer", _first_step, _last_step).merged(Steps("optimizer", *reported))
+        return Steps("report", *reported) if reported else self._collective_steps
 
     def _collectives(self) -> dict[str, int]:
         if self._c10d is None:
@@ -226,8 +273,7 @@ class _Probe:
                 self._send_updates()
                 self._channel.send("exiting")
             # Python kills a thread that wakes later, which aborts the process in an image without libgcc.
-            with contextlib.suppress(OSError):
-                os.write(self._signals_in, b"\0")
+            self.wake()
             self._serving.acquire(timeout=2 * _INTERVAL)
             if "torch" in sys.modules:
                 torch_versions.let_gloo_threads_finish()

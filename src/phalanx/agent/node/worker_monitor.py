@@ -19,11 +19,13 @@ from phalanx.agent.node.output import Output
 from phalanx.agent.node.probes import Probe, Probes
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
+from phalanx.record.steps import Steps
 
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _LINES_FOR_PROGRESS = 80
 _PYTHON_STARTS_WITHIN = 2.0
 _DUMP_READ_TIMEOUT = 2.0
+_GATHER_STEPS_FOR = 0.5
 _SECOND_LAUNCHER = (
     "a second launcher (torchrun, mp.spawn or the like) started inside a rank. Remove it, "
     "or use --launcher node to run the command once a node"
@@ -78,6 +80,8 @@ class WorkerMonitor:
         self._warned_of_launcher = False
         self._failures: dict[int | None, Failure] = {}
         self._reading_dumps: list[asyncio.Task[None]] = []
+        self._steps = Steps()
+        self._steps_due: asyncio.TimerHandle | None = None
 
     def watch(self, name: str, worker: Worker) -> None:
         self.workers[name] = worker
@@ -99,6 +103,10 @@ class WorkerMonitor:
             self._report_groups()
         elif message["type"] == "uses":
             self._report_groups()
+        elif message["type"] == "steps":
+            self._steps = self._steps.merged(Steps(*message["steps"]))
+            if self._steps_due is None:
+                self._steps_due = asyncio.get_running_loop().call_later(_GATHER_STEPS_FOR, self._report_steps)
         elif message["type"] == "terminated":
             self._on_sigterm(worker, probe)
         elif message["type"] == "raised":
@@ -161,6 +169,7 @@ class WorkerMonitor:
     async def close(self) -> messages.WorkersStopped:
         """Finish the logs once all processes are gone, and sum the attempt up."""
         self._probes.read_all()
+        self._report_steps()
         for output in self.outputs.values():
             output.close()
         await asyncio.gather(*self._reading_dumps)
@@ -187,6 +196,12 @@ class WorkerMonitor:
         if (seen := self._groups.summary(self._all_probes())) != self._groups_seen:
             self._groups_seen = seen
             self._tell(seen)
+
+    def _report_steps(self) -> None:
+        if self._steps_due:
+            self._steps_due.cancel()
+            self._steps_due = None
+            self._tell(messages.Stepped(*self._steps.shifted(-time.monotonic())))
 
     def _on_sigterm(self, worker: Worker, probe: Probe) -> None:
         # Below a node's one command, SIGTERM is also how torchrun stops the peers of a failed rank.

@@ -114,6 +114,7 @@ class Checkpointer:
         loop = self._loop
         loop.end_step()
         reports.step = loop.steps
+        reports.time_step()
         if peers().rank == 0:
             journal.record_step(loop.steps)
         self._step_metrics = {}
