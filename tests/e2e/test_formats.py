@@ -111,6 +111,9 @@ def test_a_run_a_checkpoint_and_a_target_of_format_1_open_and_go_on(user):
         code.add(run / "work/stored.py", "stored.py")
     status = json.loads(user.phalanx("status", "--json").stdout)
     assert (status["state"], status["cause"]["kind"], status["steps"]["kept"]) == ("failed", "exception", 4)
+    assert (status["steps"]["goodput"], status["history"][0]["recovery"]) == (None, None), "its steps were not timed"
+    assert (status["seconds"]["running"] < 0.1, round(status["took"], 1)) == (True, 10.9)
+    assert "goodput" not in user.phalanx("status").stdout
     assert "ValueError: the first attempt ends here" in user.phalanx("logs").stdout
     assert len(json.loads(user.phalanx("metrics", "--json").stdout)) == 4
     (target,) = json.loads(user.phalanx("target", "ls", "desk", "--json").stdout)

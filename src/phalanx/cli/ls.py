@@ -1,5 +1,4 @@
 import gc
-import time
 from typing import Annotated
 
 import typer
@@ -39,7 +38,7 @@ def ls(
 
 
 def _row(run: Json) -> tuple[str, ...]:
-    now, state = time.time(), State(run["state"])
+    state = State(run["state"])
     return (
         run["id"],
         terminal.shortened(run["name"], 32),
@@ -47,6 +46,6 @@ def _row(run: Json) -> tuple[str, ...]:
         run["target"],
         f"{run['nodes']}x{run['procs_per_node']}",
         terminal.ago(run["created"]),
-        duration((run["ended"] or now) - run["created"]) if run["ended"] or state.live else "",
+        "" if run["took"] is None else duration(run["took"]),
         index.note(run),
     )

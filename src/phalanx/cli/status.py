@@ -45,7 +45,10 @@ def status(
     if attempts:
         print()
         rows = [_attempt_row(attempt, now.state.live and attempt is attempts[-1]) for attempt in attempts]
-        terminal.print_table(("ATTEMPT", "STARTED", "TIME", "END"), rows, indent="  ")
+        table = [("ATTEMPT", "STARTED", "TIME", "RECOVERY", "END"), *rows]
+        if not any(row[3] for row in rows):
+            table = [row[:3] + row[4:] for row in table]
+        terminal.print_table(table[0], table[1:], indent="  ")
     if summary["usage"]:
         print()
         gpu_columns = ("GPU BUSY", "PEAK GPU MEMORY") if job.gpus_per_node else ()
@@ -65,7 +68,8 @@ def _fields(now: Status, job: Job, summary: Json) -> Iterator[tuple[str, str]]:
     yield "on", f"{now.target}, {shape(job)}" + (f", as job {now.job_id}" if now.job_id else "")
     yield "created", f"{datetime.fromtimestamp(now.created):%Y-%m-%d %H:%M:%S}"
     spent = summary["seconds"]
-    shares = [f"{phase} {duration(t)}" for phase, t in spent.items() if t or phase not in ("redone", "checkpoints")]
+    shown = (phase for phase in spent if spent[phase] or phase in ("queue", "startup", "running"))
+    shares = [f"{phase.replace('_', ' ')} {duration(spent[phase])}" for phase in shown]
     yield "time", f"{duration(sum(spent.values()))}: {', '.join(shares)}"
     if summary["steps"]:
         yield "steps", describe_steps(summary["steps"])
@@ -86,6 +90,7 @@ def _attempt_row(attempt: Json, live: bool) -> tuple[str, ...]:
         str(attempt["attempt"]),
         f"{datetime.fromtimestamp(attempt['started'] or 0):%m-%d %H:%M:%S}",
         duration(ended - attempt["started"]) if ended and attempt["started"] else "",
+        "" if attempt["recovery"] is None else duration(attempt["recovery"]),
         attempt["cause"]["message"] if attempt["cause"] else attempt["state"] or ("" if live else "unknown"),
     )
 

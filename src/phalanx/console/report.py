@@ -17,6 +17,7 @@ from phalanx.runs import history
 from phalanx.runs.explain import Explanation
 from phalanx.runs.run import Run
 from phalanx.runs.status import Status
+from phalanx.runs.timeline import Timeline
 
 EXIT_UNKNOWN = 125
 _DETAIL_LINES = 24
@@ -67,7 +68,8 @@ def describe_commit(commit: str, git: Json | None) -> str:
 
 def describe_steps(steps: Json) -> str:
     redone = f", {steps['redone']:,} more redone" if steps["redone"] else ""
-    return f"{steps['kept']:,}{redone}; goodput {steps['goodput']:.1%}"
+    goodput = "" if steps["goodput"] is None else f"; goodput {steps['goodput']:.1%}"
+    return f"{steps['kept']:,}{redone}{goodput}"
 
 
 def print_why(why: Explanation, stream: TextIO, closing: Sequence[tuple[str, str]] = ()) -> None:
@@ -89,9 +91,10 @@ def print_why(why: Explanation, stream: TextIO, closing: Sequence[tuple[str, str
 def print_closing(why: Explanation, run: Run, stream: TextIO) -> None:
     status = why.status
     print(file=stream)
-    took = duration((status.ended or time.time()) - run.launch.request().get("submitted", status.created))
+    timeline = Timeline(run.record, status.state.live)
+    took = duration(sum(timeline.seconds.values()))
     fields = [("took", took + (f"; {status.attempts} attempts in all" if status.attempts > 1 else ""))]
-    if steps := history.steps(run.record, history.time_spent(run.record, status.state.live)):
+    if steps := history.steps(timeline):
         fields += [("steps", describe_steps(steps))]
     fields += [("outputs", where_outputs(status) + _new_files(run)), ("logs", f"phalanx logs {status.id}")]
     print_why(why, stream, fields)

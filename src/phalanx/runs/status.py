@@ -7,6 +7,7 @@ from phalanx.record import breakpoints
 from phalanx.record.files import Json
 from phalanx.record.folder import Launch
 from phalanx.record.outcome import Cause, State
+from phalanx.runs import timeline
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Status:
     in_place: bool = False
     warning: str | None = None
     """The latest that the agents gave in the last attempt, such as that the ranks trained apart."""
+    took: float | None = None
+    """The seconds so far, less those that the run lay stopped before a `resume`. None if its state is unknown."""
 
     @property
     def at_breakpoint(self) -> bool:
@@ -80,6 +83,7 @@ def derive(header: Json, backend: Backend, launch: Launch, scheduler_status: Sch
         rehearsal=job.get("rehearse", False),
         in_place=job.get("in_place", False),
         warning=warnings[-1] if warnings else None,
+        took=timeline.took(launch.run, state.live) if result or state.live else None,
     )
 
 

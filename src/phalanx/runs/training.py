@@ -20,7 +20,7 @@ class Progress(NamedTuple):
     steps: int
     redone_steps: int
     redone_seconds: float
-    stall_seconds: float
+    ended: float
 
 
 def progress(record: RunFolder) -> dict[int, Progress]:
@@ -40,17 +40,17 @@ def progress(record: RunFolder) -> dict[int, Progress]:
             # A kill can fall between a commit and its note. Steps are then taken to be of equal length.
             share = (last["step"] - kept) / (last["step"] - began["step"])
             redone_seconds = last["time"] - saves[-1] if saves else share * (last["time"] - began["time"])
-        useful_until = last["time"] - redone_seconds if redone_seconds else float("inf")
-        stalls = sum(e["seconds"] for e in events if e["event"] == "stalled" and e["time"] <= useful_until)
         steps = last["step"] - began["step"]
-        found[attempt.number] = Progress(began["time"], steps, last["step"] - kept, max(0.0, redone_seconds), stalls)
+        redone_steps = last["step"] - kept
+        found[attempt.number] = Progress(began["time"], steps, redone_steps, max(0.0, redone_seconds), last["time"])
         next_start = began["step"] if next_start is None else min(began["step"], next_start)
     return found
 
 
-def report_stalls(attempt: Attempt) -> float:
-    """Add up the time spent on checkpoints in an attempt that had no Checkpointer."""
-    return float(sum(e["seconds"] for e in read_json_lines(attempt.training_file(0)) if e["event"] == "stalled"))
+def stalled(attempt: Attempt, since: float, until: float) -> float:
+    """Add up the time between two moments for which the loop waited on checkpoints."""
+    stalls = (event for event in read_json_lines(attempt.training_file(0)) if event["event"] == "stalled")
+    return float(sum(max(0, min(until, each["time"]) - max(since, each["time"] - each["seconds"])) for each in stalls))
 
 
 def straggler(record: RunFolder) -> Json | None:

@@ -3,7 +3,7 @@ import { Badge, Facts, Note, Prose, html, link, tone } from "../parts.js";
 
 const MOST_NODES = 96;
 const MOST_ATTEMPTS = 30;
-const PHASES = { queue: "Queue", startup: "Start-up", running: "Running", recovery: "Recovery", redone: "Redone", checkpoints: "Checkpoints" };
+const PHASES = { queue: "Queue", startup: "Start-up", running: "Running", recovery: "Recovery", redone: "Redone", checkpoints: "Checkpoints", no_steps: "No steps" };
 
 export function Why({ run, brief }) {
   const { cause, stall } = run;
@@ -32,7 +32,7 @@ function Time({ run }) {
     <div class="phases">${phases.map(([phase, seconds]) => html`<i class=${phase} style=${{ flexGrow: seconds * 100 }}></i>`)}</div>
     <p class="legend">
       ${phases.map(([phase, seconds]) => html`<span><i class="swatch ${phase}"></i>${PHASES[phase]} <span class="dim">${duration(seconds)}</span></span>`)}
-      ${steps && html`<span class="push">${counted(steps.kept, "step")}${steps.redone > 0 && `, ${steps.redone} more redone`} · goodput ${(steps.goodput * 100).toFixed(1)}%</span>`}
+      ${steps && html`<span class="push">${counted(steps.kept, "step")}${steps.redone > 0 && `, ${steps.redone} more redone`}${steps.goodput != null && ` · goodput ${(steps.goodput * 100).toFixed(1)}%`}</span>`}
     </p>
     ${straggler && html`<${Note} kind="warn" text="Rank ${straggler.rank} ${straggler.in === "data" ? "waits for data" : "computes"} ${(straggler.seconds_late * 1000).toFixed(1)} ms longer than its peers in each step." />`}
     ${run.history.length > 0 && html`<table class="attempts"><tbody>${run.history.slice(-MOST_ATTEMPTS).map((each) => {

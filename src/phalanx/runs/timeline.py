@@ -1,0 +1,122 @@
+"""A run's time, cut into phases. docs/failures.md defines them."""
+
+import math
+import time
+from typing import NamedTuple
+
+from phalanx.record.folder import Attempt, Launch, RunFolder
+from phalanx.runs import training
+
+PHASES = ("queue", "startup", "running", "recovery", "redone", "checkpoints", "no_steps")
+
+
+class _Work(NamedTuple):
+    """When an attempt worked. Unless `is_timed`, these are only bounds."""
+
+    first: float
+    last: float
+    is_timed: bool
+
+
+class Timeline:
+    def __init__(self, record: RunFolder, live: bool) -> None:
+        self.progress = training.progress(record)
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.recoveries: dict[int, float] = {}
+        """By the attempt that took the next step."""
+        self._work = _work(record, self.progress)
+        launches = record.launches()
+        for launch in launches:
+            began, end = _bounds(launch, live and launch is launches[-1])
+            changes = [(began, "queue", None), *self._phase_changes(launch)]
+            for (_, phase, attempt), (until, _, _) in zip(changes, [*changes[1:], (end, "", None)], strict=True):
+                ended = max(began, min(until, end))
+                self._add(phase, attempt, began, ended)
+                began = ended
+
+    def goodput(self) -> float | None:
+        """Give the share of the time outside the queue that went into steps that were kept, if that is known."""
+        for number, work in self._work.items():
+            made = self.progress.get(number)
+            if not work.is_timed and not (made and made.redone_steps == made.steps):
+                return None
+        return self.seconds["running"] / (sum(self.seconds.values()) - self.seconds["queue"] or 1)
+
+    def _add(self, phase: str, attempt: Attempt | None, began: float, ended: float) -> None:
+        stalled = training.stalled(attempt, began, ended) if attempt and phase in ("running", "no_steps") else 0.0
+        self.seconds["checkpoints"] += stalled
+        self.seconds[phase] += ended - began - stalled
+        if attempt and phase == "recovery":
+            self.recoveries[attempt.number] = self.recoveries.get(attempt.number, 0.0) + ended - began
+
+    def _phase_changes(self, launch: Launch) -> list[tuple[float, str, Attempt | None]]:
+        """List the phases in order, each with the moment at which it begins unless the one before begins later."""
+        changes: list[tuple[float, str, Attempt | None]] = []
+        attempts = launch.attempts()
+        for attempt, following in zip(attempts, [*attempts[1:], None], strict=False):
+            lead_in = self._lead_in(attempt) if attempt is not attempts[0] else "startup"
+            changes.append((attempt.claim()["time"], lead_in, attempt))
+            if work := self._work.get(attempt.number):
+                changes.append((work.first, "running", attempt))
+                if work.last < math.inf:
+                    made = self.progress.get(attempt.number)
+                    changes.append((work.last - (made.redone_seconds if made else 0), "redone", attempt))
+                    changes.append((work.last, "no_steps", attempt))
+            if outcome := attempt.outcome():
+                if following:
+                    faults = (each["time"] for each in attempt.events() if each["event"] in ("diagnosing", "stopping"))
+                    changes.append((next(faults, outcome.ended), self._lead_in(following), following))
+                allocation = attempt.claim().get("allocation")
+                if allocation and allocation != (following and following.claim().get("allocation")):
+                    changes.append((outcome.ended, "queue", None))
+        return changes
+
+    def _lead_in(self, attempt: Attempt) -> str:
+        """Name the time from a fault until this attempt works. Only a step shows that the job has recovered."""
+        work = self._work.get(attempt.number)
+        return "no_steps" if work is None else "recovery" if work.is_timed else "startup"
+
+
+def took(record: RunFolder, live: bool) -> float:
+    """Add up the launches, so that the time before a `resume` is left out."""
+    launches = record.launches()
+    bounds = (_bounds(launch, live and launch is launches[-1]) for launch in launches)
+    return sum(max(0.0, end - began) for began, end in bounds)
+
+
+def _bounds(launch: Launch, live: bool) -> tuple[float, float]:
+    """Give when a launch was submitted, and when it ended or was last heard of."""
+    if result := launch.result():
+        end = result.ended
+    elif live:
+        end = time.time()
+    else:
+        end = max(
+            (each["time"] for last in launch.attempts()[-1:] for each in (last.claim(), *last.events())), default=0
+        )
+    return launch.request().get("submitted", end), end
+
+
+def _work(record: RunFolder, progress: dict[int, training.Progress]) -> dict[int, _Work]:
+    """Find when each attempt worked. One that never did is left out."""
+    events = {each.number: {event.get("event"): event for event in each.events()} for each in record.attempts()}
+    seen = {number: each["steps"] for number, each in events.items() if "steps" in each}
+    if progress or any(steps["sign"] != "collective" for steps in seen.values()):
+        seen = {number: steps for number, steps in seen.items() if steps["sign"] != "collective"}
+    if len(seen) == 1 and not progress:
+        # A lone report or collective, such as one of the final result, says nothing of when the job worked.
+        seen = {n: steps for n, steps in seen.items() if steps["sign"] == "optimizer" or steps["first"] < steps["last"]}
+    found = {}
+    for number, each in events.items():
+        steps, made, running = seen.get(number), progress.get(number), each.get("running")
+        if steps and steps["first"] is not None:
+            last = math.inf if steps["ongoing"] else steps["last"]
+            # A Checkpointer notes each step at once, where a killed probe has not told of its last half second.
+            found[number] = _Work(steps["first"], max(steps["last"], made.ended) if made and made.steps else last, True)
+        elif made and made.steps:
+            found[number] = _Work(made.began, made.ended, False)
+        elif running:
+            would_show = (seen or progress) if running.get("steps_timed") else progress and number >= min(progress)
+            if not would_show:
+                found[number] = _Work(running["time"], math.inf, False)
+    return found
