@@ -1,5 +1,6 @@
 """What the benchmarks share: starting a contender, taking turns, and printing ratios."""
 
+import argparse
 import contextlib
 import os
 import statistics
@@ -15,6 +16,8 @@ import psutil
 JOBS = Path(__file__).parent / "jobs"
 PHALANX = ["phalanx", "run", "--cpu"]
 TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1"]
+FOREVER = ["{folder}", 10**9]
+SCRIPTS = {"plain": "steps.py", "lightning": "steps_on_lightning.py", "trainer": "steps_on_trainer.py"}
 
 
 class FirstStep(NamedTuple):
@@ -34,6 +37,7 @@ class Contender:
             "PHALANX_HOME": str(folder / "home"),
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
+            "HF_HUB_OFFLINE": "1",
             **env,
         }
         self.began = time.time()
@@ -51,6 +55,23 @@ class Contender:
             if ended or time.time() - self.began > 600:
                 self._give_up()
             time.sleep(0.1)
+
+    def memory(self):
+        """The GiB of the launcher and all that it started. PSS counts a shared page once."""
+        total = 0
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total / 2**30
+
+    def processes(self):
+        """One that has left the launcher's tree, as a daemon does, is known by a variable that it inherits."""
+        found = set()
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("PHALANX_HOME") == self.env["PHALANX_HOME"]:
+                    found |= {process, *process.children(recursive=True)}
+        return found
 
     def finish(self):
         if self.process.wait():
@@ -79,13 +100,38 @@ def started(command, **env):
             contender.end()
 
 
+def chosen_scripts(description):
+    """Read the scripts and the number of rounds from the command line."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    return [SCRIPTS[name] for name in args.scripts], args.rounds
+
+
 def compare(title, unit, measures, rounds, baseline):
-    """Run the measures in turn, so that a drift of the machine falls on all alike, and print their medians."""
+    _print_medians(title, unit, _take_turns(measures, rounds), baseline)
+
+
+def compare_with_memory(title, measures, rounds):
+    """Each measure gives seconds and GiB."""
+    results = _take_turns(measures, rounds)
+    for index, (heading, unit) in enumerate([(title, "s"), ("The node's memory then", "GiB")]):
+        figures = {name: [pair[index] for pair in pairs] for name, pairs in results.items()}
+        _print_medians(heading, unit, figures, "torchrun")
+
+
+def _take_turns(measures, rounds):
+    """Run the measures in turn, so that a drift of the machine falls on all alike."""
     results = {name: [] for name in measures}
     for _ in range(rounds):
         for name, measure in measures.items():
             results[name].append(measure())
-    print(f"\n{title} (median of {rounds})")
+    return results
+
+
+def _print_medians(title, unit, results, baseline):
+    print(f"\n{title} (median of {len(results[baseline])})")
     for name, values in results.items():
         median = statistics.median(values)
         ratio = median / statistics.median(results[baseline])
