@@ -67,3 +67,11 @@ def test_a_job_without_steps_has_no_recovery_and_took_none_of_the_time_that_it_l
     shown = closing.partition("took")[2].partition(";")[0].strip()
     assert user.phalanx("ls").stdout.partition("1d ago")[2].split()[0] == shown
     assert f" {shown}: queue" in user.phalanx("status").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["dist.barrier()", "train.report({'score': 1})"])
+def test_a_lone_collective_or_report_is_no_step(user, end):
+    start = "import time, torch.distributed as dist; from phalanx import train; dist.init_process_group('gloo')"
+    seconds = user.run(user.write("t.py", f"{start}; time.sleep(1); {end}")).status()["seconds"]
+    assert (seconds["running"] > 0.5, seconds["no_steps"]) == (True, 0)

@@ -104,8 +104,8 @@ def _work(record: RunFolder, progress: dict[int, training.Progress]) -> dict[int
     if progress or any(steps["sign"] != "collective" for steps in seen.values()):
         seen = {number: steps for number, steps in seen.items() if steps["sign"] != "collective"}
     if len(seen) == 1 and not progress:
-        # A lone report or collective, such as one of the final result, says nothing of when the job worked.
-        seen = {n: steps for n, steps in seen.items() if steps["sign"] == "optimizer" or steps["first"] < steps["last"]}
+        # A lone report, such as that of the final result, says nothing of when the job worked.
+        seen = {n: steps for n, steps in seen.items() if steps["sign"] != "report" or steps["first"] < steps["last"]}
     found = {}
     for number, each in events.items():
         steps, made, running = seen.get(number), progress.get(number), each.get("running")

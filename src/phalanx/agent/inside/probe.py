@@ -201,18 +201,21 @@ class _Probe:
         if counts.get("collectives", 0) > self._sent_counts.get("collectives", 0):
             now = time.monotonic()
             self._collective_steps = self._collective_steps.merged(Steps("collective", now, now))
-        if (steps := self._steps()) != self._sent_steps:
+        if (steps := self._steps(counts)) != self._sent_steps:
             self._sent_steps = steps
             self._channel.send("steps", steps=steps)
         if counts != self._sent_counts:
             self._sent_counts = counts
             self._channel.send("counts", counts=counts)
 
-    def _steps(self) -> Steps:
+    def _steps(self, counts: dict[str, int]) -> Steps:
         reported = getattr(sys.modules.get("phalanx.train.reports"), "step_times", ())
         if _expects_steps or _first_step is not None:
             return Steps("optimizer", _first_step, _last_step).merged(Steps("optimizer", *reported))
-        return Steps("report", *reported) if reported else self._collective_steps
+        if reported:
+            return Steps("report", *reported)
+        # A lone collective is a barrier before or after the work.
+        return self._collective_steps if counts.get("collectives", 0) > 1 else Steps()
 
     def _collectives(self) -> dict[str, int]:
         if self._c10d is None:
