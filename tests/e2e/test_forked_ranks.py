@@ -121,7 +121,7 @@ def test_an_error_in_the_opening_is_a_ranks_own(user, script):
 @pytest.mark.slow
 def test_a_module_of_the_jobs_may_have_a_standard_name(user):
     user.write("src/ast.py", "mine = True")
-    job = user.run(user.write("src/t.py", "import ast\nprint(ast.mine)"))
+    job = user.run(user.write("src/t.py", "import ast, yaml\nprint(ast.mine)"))
     assert job.logs("--rank", 0) == "True\n"
     assert "ranks start cold, which is slower: ast.py has the name of a module" in job.stderr
 

@@ -106,8 +106,9 @@ class Readiness:
         ranks = {rank: environment.rank_numbers(self.env, topology, rank) for rank in topology.ranks_on(context.node)}
         unknown = {*environment.unknown_before_attempt(context.job), *self.flight_recorder_variables(attempt)}
         try:
-            check_can_fork(context, self.command, self.python)
-            self.warm = self.warm or WarmStart(context, self.command, self.env, unknown, notice)
+            if not self.warm:
+                await asyncio.to_thread(check_can_fork, context, self.command, self.python)
+                self.warm = WarmStart(context, self.command, self.env, unknown, notice)
             await self.warm.prepare(attempt, ranks)
         except CannotFork as reason:
             if self.warm:

@@ -60,6 +60,12 @@ class Source:
                 last = _end_of_leading_imports(statement.orelse) or _end_of_leading_imports(statement.body) or last
         return last
 
+    def needs_only_python(self) -> bool:
+        """Tell whether it imports nothing but the standard library, so that a fork server would save no time."""
+        return bool(self._tree.body) and all(
+            each.package in sys.stdlib_module_names for each in _imports_in(self._tree)
+        )
+
     def rest_of_opening(self, line: int) -> Iterator[Import | None]:
         """Yield the imports from `line` on, and None for each statement that might change how a later one goes."""
         for statement in _flattened(self._tree.body):

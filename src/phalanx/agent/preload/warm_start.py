@@ -20,6 +20,7 @@ from phalanx.agent.node.environment import Env
 from phalanx.agent.node.output import Output
 from phalanx.agent.preload.fork_client import CannotFork, ForkClient, WentTooFar
 from phalanx.agent.preload.fork_point import STARTS_CUDA, Need, fingerprint
+from phalanx.agent.preload.import_analysis import Source
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
 from phalanx.record.launchers import traits
@@ -31,15 +32,18 @@ _STANDBY_INTERVAL = 2.0
 
 
 def check_can_fork(context: Context, command: list[str], python: Json) -> None:
+    """It reads the job's script, so it must not run on the event loop."""
     job = context.job
     if not traits(job.launcher).can_preload or job.no_preload:
         raise CannotFork
-    if parse_python(command) is None:
+    if (parsed := parse_python(command)) is None:
         raise CannotFork("the command is not `python script` or `python -m module`" if job.preload else "")
     if not python.get("hooked"):
         raise CannotFork("the job's Python is older than 3.10 or does not honour PYTHONPATH")
     if python["torch"] and torch_versions.too_old_to_launch(python["torch"]):
         raise CannotFork  # The supervisor warns of it.
+    if not (parsed.is_module or job.preload) and Source(str(context.work_dir / parsed.target)).needs_only_python():
+        raise CannotFork
 
 
 class WarmStart:
