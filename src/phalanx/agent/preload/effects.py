@@ -48,7 +48,11 @@ _PATH_MODULES = ("genericpath", "posixpath", "pathlib", "os", "shutil", "glob", 
 @functools.cache
 def is_library(filename: str) -> bool:
     """Tell installed code from the job's own. A package in editable mode counts as the job's."""
-    if filename.startswith(("<", _STANDARD_LIBRARY, _RUNTIME)) or re.search("/(site|dist)-packages/", filename):
+    if (
+        filename.startswith(("<", _STANDARD_LIBRARY, _RUNTIME))
+        or "/site-packages/" in filename
+        or "/dist-packages/" in filename
+    ):
         return True
     return any(filename.startswith(root + os.sep) and _holds_packages(root) for root in map(str, sys.path))
 

@@ -185,6 +185,7 @@ class Opening:
             self._importing_early = None
             return False
         if len(sys.modules) != loaded and not self._is_rank:
+            self._generators.has_drawn_from_numpy()
             read = watcher.read - watcher.unknown.keys()
             self._read_early |= dict.fromkeys(read, module)
             if late := early_imports.set_too_late(watcher.own_files, read, self._has_torch and not had_torch) - written:

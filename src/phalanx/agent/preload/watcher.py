@@ -17,13 +17,24 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from phalanx.agent.preload import effects, known_libraries, process_state
+from phalanx.agent.preload import effects, generators, known_libraries, process_state
 from phalanx.agent.preload.fork_point import STARTS_CUDA, Need, fingerprint
 from phalanx.agent.preload.import_analysis import Source
 from phalanx.record.files import Json
 
 _MOST_TRACED_EVENTS = 1_000_000
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_FREQUENT_EVENTS = {
+    "builtins.id",
+    "object.__getattr__",
+    "object.__setattr__",
+    "sys._getframe",
+    "sys._getframemodulename",
+}
+_FREQUENT_EVENTS |= {"compile", "import", "marshal.loads", "sys.settrace", "sys.setprofile"}
+_FRAMES_OF_THE_AUDIT_HOOK = 4
+_KNOWN_MODULES = {*generators.MODULES, *known_libraries.RANK_READERS}
+_MAIN_THREAD = threading.get_ident()
 _STARTS_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
 _DIFFERS_BY_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)/.*|/dev/(u?random|stdin|fd/.*)")
 _FILE_FUNCTIONS_OF_TORCH = ("torch.serialization", "torch.distributed.rendezvous")
@@ -80,7 +91,7 @@ class Watcher:
         self._listed_names: dict[int, str] = {}
         self._patches = contextlib.ExitStack()
         self._tracers = sys.gettrace(), sys.getprofile()
-        self._audit_hook = type("AuditHook", (), {"__call__": staticmethod(self._on_audit_event)})
+        self._audit_hook = type("AuditHook", (), {"__call__": staticmethod(self._filter_audit_event)})
 
     def start(self) -> None:
         bootstrap, environ = vars(importlib)["_bootstrap"], type(os.environ)
@@ -149,7 +160,8 @@ class Watcher:
 
     def _watching_imports(self, load: Callable[..., Any]) -> Callable[..., Any]:
         def watched_load(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (self._is_watched() and is_main_thread()):
+            is_of_interest = self.in_own_code or isinstance(module, str)
+            if not (is_of_interest and self._is_watched() and is_main_thread()):
                 return load(module, *args, **kwargs)
             name = module if isinstance(module, str) else getattr(module, "__name__", "")
             by_own_code, own_depth, loaded = self.in_own_code, self.own_depth, len(sys.modules)
@@ -163,7 +175,7 @@ class Watcher:
                 self.importing.pop()
                 self.own_depth = own_depth
                 self._trace(by_own_code)
-                if self._is_active and len(sys.modules) != loaded:
+                if self._is_active and (by_own_code or name in _KNOWN_MODULES) and len(sys.modules) != loaded:
                     _hook(self._listener.imported)(name, by_own_code)
 
         # Tracebacks and warnings leave out the frames of that file.
@@ -172,9 +184,8 @@ class Watcher:
 
     def _on_exec(self, code: CodeType) -> None:
         filename = code.co_filename
-        if filename.startswith("<") or not is_main_thread() or self._is_preloading():
-            return
-        if not effects.is_library(filename) or not (self.importing or self.main):
+        is_script = not (self.importing or self.main or filename.startswith("<"))
+        if (is_script or not effects.is_library(filename)) and is_main_thread() and not self._is_preloading():
             self.own_files.append(filename)
             self.own_depth = len(self.importing)
             self.inputs.setdefault(os.path.abspath(filename), fingerprint(filename))
@@ -263,9 +274,13 @@ class Watcher:
 
     # Audit events
 
+    def _filter_audit_event(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in _FREQUENT_EVENTS:
+            self._on_audit_event(event, args)
+
     @_hook
     def _on_audit_event(self, event: str, args: tuple[Any, ...]) -> None:
-        if event.startswith(("builtins.", "object.", "sys.")) or not self._is_watched():
+        if not self._is_watched():
             return
         if event == "exec":
             self._on_exec(args[0])
@@ -288,10 +303,12 @@ class Watcher:
             self._listener.blocked(Need.NO_FORK, "starts a thread")
 
     def _on_file_event(self, event: str, args: tuple[Any, ...]) -> None:
-        path = os.fsdecode(args[0] or ".") if args and isinstance(args[0], str | bytes | os.PathLike | None) else None
-        caller = next(frame for frame in effects.stack() if frame.f_code.co_name == "call_or_exit").f_back
-        if not (path and caller) or path == os.devnull or _is_ours(caller) or effects.package_of(caller) == "importlib":
+        caller = sys._getframe(_FRAMES_OF_THE_AUDIT_HOOK - 1).f_back
+        if not caller or _is_ours(caller) or effects.package_of(caller) == "importlib":
             return
+        if not args or not isinstance(args[0], str | bytes | os.PathLike | None) or args[0] == os.devnull:
+            return
+        path = os.fsdecode(args[0] or ".")
         if event == "os.mkdir" and effects.is_ensuring_a_folder():
             self.inputs.setdefault(os.path.abspath(path), stat.S_IFDIR)
         elif effects.CHANGES_FILES.fullmatch(event) or (event == "open" and args[2] & _WRITES):
@@ -319,7 +336,7 @@ class Watcher:
 
 
 def is_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return threading.get_ident() == _MAIN_THREAD
 
 
 def _is_ours(frame: FrameType) -> bool:
