@@ -1,5 +1,6 @@
 """The `phalanx` command. Each subcommand has a module, which is imported only when it is needed."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ COMMANDS = (
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # The collector would go over the imports again and again, and free nothing.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Typer would build every command's options first, which takes longer than most commands' own work.

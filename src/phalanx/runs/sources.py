@@ -11,8 +11,6 @@ from phalanx.errors import PhalanxError
 from phalanx.memory import remembered
 from phalanx.record.words import duration, size
 from phalanx.remote import server
-from phalanx.remote.files import HostFiles
-from phalanx.runs.areas import open_area
 from phalanx.runs.find import find
 from phalanx.storage.snapshot import MOST_BYTES
 
@@ -41,6 +39,8 @@ def fetch(code: str, target: Target) -> Fetched:
 
 
 def _download(path: str, target: Target, folder: Path) -> None:
+    from phalanx.runs.areas import open_area  # fsspec is slow to import, and most runs do without it.
+
     def require_small(done: int, total: int) -> None:
         if total > MOST_BYTES:
             raise PhalanxError(f"{path} holds {size(total)}, and code may be {size(MOST_BYTES)}. Mount it instead.")
@@ -50,6 +50,8 @@ def _download(path: str, target: Target, folder: Path) -> None:
 
 
 def _copy_from_run(reference: str, folder: Path) -> None:
+    from phalanx.remote.files import HostFiles
+
     run = find(reference)
     if (job := run.launch.job()).in_place:
         raise PhalanxError(f"Run {run.id} was in place, so it froze no code. Run phalanx in {job.source_dir}.")

@@ -102,7 +102,7 @@ def _add_restart(found: Report, attempts: list[Attempt], killed_rank: int) -> No
     started = [(each, event) for each in attempts for event in each.events() if event["event"] == "running"]
     if not started:
         return
-    found.add("start", "ranks are forked, with torch imported" if started[0][1]["forked"] else "ranks start cold")
+    found.add("start", "ranks are forked, with their imports done" if started[0][1]["forked"] else "ranks start cold")
     for attempt in attempts[:-1]:
         outcome = attempt.outcome()
         if not (outcome and outcome.cause):

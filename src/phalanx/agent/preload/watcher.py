@@ -170,7 +170,7 @@ class Watcher:
                 _hook(self._listener.ran_own_code)()
             self.importing.append(name)
             try:
-                return load(module, *args, **kwargs)
+                return (load_with_room if by_own_code else load)(module, *args, **kwargs)
             finally:
                 self.importing.pop()
                 self.own_depth = own_depth
@@ -178,8 +178,14 @@ class Watcher:
                 if self._is_active and (by_own_code or name in _KNOWN_MODULES) and len(sys.modules) != loaded:
                     _hook(self._listener.imported)(name, by_own_code)
 
+        def load_with_room(*args: Any, **kwargs: Any) -> Any:
+            return load(*args, **kwargs)
+
         # Tracebacks and warnings leave out the frames of that file.
-        watched_load.__code__ = watched_load.__code__.replace(co_filename=load.__code__.co_filename)
+        hidden = load.__code__.co_filename
+        watched_load.__code__ = watched_load.__code__.replace(co_filename=hidden)
+        # Python grows its stack by 16 KiB, and deep imports would map and unmap such a block thousands of times.
+        load_with_room.__code__ = load_with_room.__code__.replace(co_filename=hidden, co_stacksize=2**16)
         return watched_load
 
     def _on_exec(self, code: CodeType) -> None:
