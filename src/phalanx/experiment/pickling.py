@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pkgutil import resolve_name
-from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -35,9 +34,8 @@ class ByName:
 
 def pickle_call(name: str, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
     stream = io.BytesIO()
-    pickler = _ImportTrackingPickler(stream)
     try:
-        pickler.dump((function, arguments, keywords))
+        cloudpickle.dump((function, arguments, keywords), stream)
     except Exception as error:
         culprit = next(
             _unpicklable_parts(function, {**dict(enumerate(arguments, 1)), **keywords}), "something that it uses"
@@ -55,25 +53,9 @@ def pickle_call(name: str, function: Callable[..., Any], arguments: tuple[Any, .
     about = {
         "name": name,
         "python": "{}.{}".format(*sys.version_info),
-        "imports": [each for each in pickler.modules if each != "__main__"],
         "path": list(dict.fromkeys(str(each.relative_to(here)) for each in folders if each.is_relative_to(here))),
     }
     return Call(stream.getvalue(), about)
-
-
-class _ImportTrackingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes which modules loading will import, so that nodes know whether to preload torch."""
-
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream)
-        self.modules: dict[str, None] = {}
-
-    def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, ModuleType | FunctionType | type):
-            self.modules[thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or "__main__"] = None
-        elif isinstance(thing, ByName):
-            self.modules[thing.name.partition(":")[0]] = None
-        return super().reducer_override(thing)
 
 
 def _unpicklable_parts(function: Callable[..., Any], arguments: dict[Any, Any]) -> Iterator[str]:

@@ -73,7 +73,7 @@ class Software(OptionGroup):
     as_is: bool = option(commands=RUN)
     """Hand a batch script to sbatch untouched."""
     preload: list[str] = option("MODULE", RUN)
-    """Import this once a node, beside torch."""
+    """Import this once a node, after the script's own top imports."""
     no_preload: bool = option(commands=RUN, cancels=("preload",))
     """Start every rank cold."""
     env: dict[str, str] = option("K=V", SHAPE, alias="-e", label="Variables", check=checks.variables, adds=True)

@@ -15,7 +15,7 @@ class Traits(NamedTuple):
     head_first: bool = False
     """The first node's services must be up before the other nodes start theirs."""
     can_preload: bool = False
-    """Ranks can be forked from a process that has torch imported."""
+    """Ranks can be forked from a process that has run their imports."""
     forms_torch_group: bool = False
     """The workers are expected to meet in one `torch.distributed` group."""
     one_gpu_per_rank: bool = False

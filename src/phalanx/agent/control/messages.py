@@ -45,7 +45,7 @@ class RunSetup(Order):
 
 @dataclass(frozen=True)
 class Preload(Order):
-    """Run the node's checks, and start its fork server."""
+    """Run the node's checks, and the script's imports."""
 
     own_address: str
 

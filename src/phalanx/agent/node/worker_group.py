@@ -19,6 +19,9 @@ from phalanx.agent.preload.fork_client import ForkClient
 from phalanx.record.folder import Attempt
 from phalanx.record.outcome import Kind
 
+_STOP_INTERVAL = 0.02
+_TEARDOWN_TAKES = 1.0
+"""Python needs about this long to free torch's modules. With less time left, waiting only delays a restart."""
 _EXIT_AFTER_KILL = 10.0
 _LEFTOVER_GRACE = 2.0
 _LAUNCHER_REPORTS_WITHIN = 2.0
@@ -80,13 +83,13 @@ class WorkerGroup:
         while self.monitor.running() and self._time_left() > 0:
             for worker in self.monitor.running():
                 _ask_to_stop(worker)
+                if self._time_left() < _TEARDOWN_TAKES and self.monitor.only_tears_down(worker):
+                    _kill(worker)
             # After the signal, so that only a rank with a handler runs on.
             self._breakpoints.close()
-            await self._wait(min(0.1, self._time_left()), asyncio.FIRST_COMPLETED)
-        self.monitor.killed = True
+            await self._wait(min(_STOP_INTERVAL, self._time_left()), asyncio.FIRST_COMPLETED)
         for worker in self.monitor.running():
-            processes.send([worker.pid], signal.SIGKILL)
-            processes.send_to_group(worker.pid, signal.SIGKILL)
+            _kill(worker)
         await self._wait(_EXIT_AFTER_KILL)
 
     async def clean_up(self) -> messages.WorkersStopped:
@@ -114,7 +117,7 @@ class WorkerGroup:
 
     def _exited(self, worker: Worker, code: int, server: ForkClient | None) -> None:
         self._probes.read_all()
-        if server and not server.alive and code == -signal.SIGKILL and not self.monitor.killed:
+        if server and not server.alive and code == -signal.SIGKILL and not worker.is_killed:
             # Ranks die with their fork server, which is then the cause.
             server.process.exit_code.add_done_callback(lambda _: self._tell(messages.NodeFailed(server.fault().cause)))
         else:
@@ -136,6 +139,12 @@ class WorkerGroup:
 
     def _time_left(self) -> float:
         return self._kill_at - time.monotonic()
+
+
+def _kill(worker: Worker) -> None:
+    worker.is_killed = True
+    processes.send([worker.pid], signal.SIGKILL)
+    processes.send_to_group(worker.pid, signal.SIGKILL)
 
 
 def _ask_to_stop(worker: Worker) -> None:

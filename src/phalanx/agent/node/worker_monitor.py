@@ -45,6 +45,7 @@ class Worker:
     child: Child
     probes: list[Probe] = field(default_factory=list)
     asked_to_stop: set[int] = field(default_factory=set)
+    is_killed: bool = False
 
     @property
     def pid(self) -> int:
@@ -68,7 +69,6 @@ class WorkerMonitor:
         self.outputs: dict[int | None, Output] = {}
         """Each rank's output, and under None that of the node's one command."""
         self.stopping = False
-        self.killed = False
         self.workers: dict[str, Worker] = {}
         """By the name that their probes give as their slot."""
         self._early: dict[str, list[tuple[Probe, Json]]] = defaultdict(list)
@@ -90,6 +90,12 @@ class WorkerMonitor:
 
     def running(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.child.exit_code.done()]
+
+    def only_tears_down(self, worker: Worker) -> bool:
+        """Tell whether a rank has failed for the loss of a peer, and has since run all its exit handlers."""
+        failure = self._failures.get(worker.rank)
+        has_exited = any(probe.pid == worker.pid and probe.exiting for probe in worker.probes)
+        return worker.rank is not None and has_exited and failure is not None and failure.is_consequence
 
     def heard(self, probe: Probe, message: Json) -> None:
         worker = self.workers.get(probe.slot)
@@ -231,7 +237,7 @@ class WorkerMonitor:
             self._report_failure(worker, worker.rank, code, _caught(worker, code))
 
     def _report_failure(self, worker: Worker, rank: int | None, code: int | None, exception: Json | None) -> None:
-        if (self.stopping and code in _ENDED_BY_SIGTERM) or (self.killed and code == -signal.SIGKILL):
+        if (self.stopping and code in _ENDED_BY_SIGTERM) or (worker.is_killed and code == -signal.SIGKILL):
             return
         output = self.outputs.get(rank, self.outputs[worker.rank])
         probe = next((each for each in reversed(worker.probes) if each.rank == rank and each.counts), None)
