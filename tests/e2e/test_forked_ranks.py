@@ -157,7 +157,7 @@ STANDBY = """
     import os, pathlib, threading, time
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
     print("importing for rank", os.environ["RANK"])
-    pathlib.Path(os.environ["NOTES"], f"imported-{os.getpid()}").touch()
+    pathlib.Path(os.environ["NOTES"], f"imported-{os.getpid()}").touch(exist_ok=False)
 """
 
 
@@ -174,6 +174,8 @@ def test_a_standby_has_done_the_imports_that_cannot_be_forked_before_each_restar
     for attempt in (1, 2):
         waiting = {int(path.name.split("-")[1]) for path in imported(2 * attempt + 2)}
         waiting -= {pid for earlier in range(1, attempt + 1) for pid in job.ranks(earlier)}
+        adjustment = Path(f"/proc/{min(waiting)}/oom_score_adj")
+        until(lambda adjustment=adjustment: adjustment.read_text() == "1000\n", "the standby to wait")
         os.kill(min(waiting), signal.SIGTERM)  # As a scheduler's to all processes. It is not for the next attempt.
         os.kill(job.ranks(attempt)[1], signal.SIGKILL)
         assert job.await_output(r"is up (\S+)", 2, attempt + 1) == [usual, usual]
@@ -221,3 +223,39 @@ def test_no_standby_starts_cuda_on_a_gpu_that_is_nearly_full(user):
     assert "importing starting starts CUDA" in notices()
     assert job.printed("poisoned (.*)") == ["False"]
     job.cancel()
+
+
+@pytest.mark.slow
+def test_each_rank_asks_for_itself_before_it_removes_a_file(user):
+    user.write("old", "")
+    script = "import os\nif os.path.exists('old'):\n    os.remove('old')\nimport yaml"
+    job = user.run(user.write("t.py", script))
+    assert "t.py:2 reads old, which changes" in job.stderr
+    assert not (job.work_dir / "old").exists()
+
+
+@pytest.mark.slow
+def test_a_standby_leaves_the_ranks_files_alone_and_is_not_used_if_what_it_read_has_changed(user):
+    install(user, "threaded", STANDBY)
+    install(user, "slow", "import os, time\nwhile os.path.exists(os.environ['NOTES'] + '/hold'):\n    time.sleep(0.01)")
+    install(user, "keeping", "import os; log = open(os.environ['NOTES'] + '/log', 'w')")
+    user.env["NOTES"] = str(user.folder)
+    script = """
+        import os, time, threaded
+        resumes = os.path.exists("last.ckpt")
+        import slow, keeping
+        print("written", file=keeping.log, flush=True)
+        print("resumes", resumes)
+        time.sleep(0 if resumes else 600)
+    """
+    job = user.start("--max-restarts", 1, user.write("t.py", script))
+    job.await_output("resumes False")
+    (user.folder / "hold").touch()
+    until(lambda: len(list(user.folder.glob("imported-*"))) == 2, "a standby")
+    (job.work_dir / "last.ckpt").touch()
+    assert (user.folder / "log").read_text() == "written\n"
+    os.kill(job.ranks()[0], signal.SIGKILL)
+    job.await_event("joined", 2)
+    (user.folder / "hold").unlink()
+    assert job.await_output("resumes (.*)", attempt=2) == ["True"]
+    job.wait()

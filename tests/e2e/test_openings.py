@@ -116,6 +116,77 @@ OPENINGS = [
         ONCE,
     ),
     case(
+        "a folder that is made if it is missing",
+        "import heavy, folders\nimport json",
+        2,
+        files={"folders.py": "import os\nif not os.path.exists('out'):\n    os.makedirs('out/logs')"},
+    ),
+    case(
+        "a variable that a module sets after it has read the rank",
+        "import config\nimport heavy",
+        EACH_RANK,
+        "config.py:2 reads RANK",
+        files={"config.py": "import os\nrank = os.environ.get('RANK')\nos.environ.update(SETTING='late')"},
+    ),
+    case(
+        "a library's settings that are written",
+        "from pathlib import Path\nPath('backend').write_text('torch')\nimport choosing, heavy\nseen = choosing.found",
+        EACH_START,
+        "t.py:2 writes backend",
+        files={"site-packages/choosing.py": "import os; found = os.path.exists('backend')"},
+    ),
+    case(
+        "a random number after the rank",
+        """
+        import os
+        os.environ["SETTING"] = os.environ["RANK"]
+        import heavy, numpy.random
+        open(f"{numpy.random.rand()}.unique", "x")
+        import yaml
+        """,
+        2 * EACH_RANK,
+        "t.py:4 draws a random number, so each rank imports yaml itself",
+    ),
+    case(
+        "a library that looks for the rank among all variables",
+        "import scanning, heavy\nseen = scanning.rank",
+        EACH_RANK,
+        "importing scanning reads all variables",
+        files={"site-packages/scanning.py": "import os; rank = os.environ.copy().get('RANK', '0')"},
+    ),
+    case(
+        "a library's program that is ended at exit",
+        "import serving, heavy",
+        EACH_START,
+        "importing serving starts a process",
+        files={
+            "site-packages/serving.py": """
+                import atexit, subprocess
+                helper = subprocess.Popen(["sleep", "600"])
+                atexit.register(lambda: (helper.terminate(), print(helper.wait())))
+            """
+        },
+    ),
+    case(
+        "a library's folder that it removes at exit",
+        "import scratch, heavy\nimport os\nseen = os.path.isdir(scratch.folder)",
+        EACH_START,
+        "importing scratch keeps a temporary folder",
+        files={
+            "site-packages/scratch.py": """
+                import atexit, shutil, tempfile
+                atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+            """
+        },
+    ),
+    case(
+        "an optional import that fails, after the clock",
+        "import time, heavy\nbegan = time.time()\ntry:\n    import broken\nexcept OSError:\n    pass",
+        2,
+        "t.py:2 uses the clock",
+        files={"site-packages/broken.py": "print('trying'); raise OSError"},
+    ),
+    case(
         "a file that is being read",
         """
         source = open("lines", "rb", buffering=0)

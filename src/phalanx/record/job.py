@@ -72,7 +72,7 @@ class Job:
     """With an image, the job's modules are loaded outside it."""
     storage: str | None = None
     call: Json | None = None
-    """For a pickled function: the `python` that it needs, what it `imports`, and its module `path`."""
+    """For a pickled function: the `python` that it needs, and its module `path`."""
     source_dir: str | None = None
     max_restarts: int = 0
     max_preemptions: int = 10

@@ -70,7 +70,6 @@ class Readiness:
             if task:
                 task.cancel()
         if self.warm:
-            self.warm.log_unfinished()
             self.warm.close()
 
     async def _set_up(self, attempt: Attempt) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib.util import find_spec, resolve_name
 from types import FrameType, ModuleType
@@ -47,9 +48,11 @@ def extras(main: FrameType | None, own_files: Collection[str], preload: Sequence
         yield Import("torch._dynamo")
 
 
-def set_too_late(own_files: Collection[str], read: Collection[str], loaded_torch: bool) -> set[str]:
+def set_too_late(
+    own_files: Collection[str], written: Counter[str], read: Collection[str], loaded_torch: bool
+) -> set[str]:
     """Find the variables that an early import has read, and that the job's code seems to set afterwards."""
-    names = variables_set_in(own_files)[0]
+    names = variables_set_in(own_files)[0] - written
     return {name for name in names if name in read or (loaded_torch and _READ_NATIVELY.match(name))}
 
 
@@ -77,7 +80,8 @@ def warn_of_late_settings(read_by: Mapping[str, str]) -> None:
 
 def _rest_of_opening(frames: Sequence[FrameType]) -> Iterator[Import | None]:
     for frame in frames:
-        for each in Source(frame.f_code.co_filename).rest_of_opening(frame.f_lineno):
+        is_main = effects.package_of(frame) == "__main__"
+        for each in Source(frame.f_code.co_filename).rest_of_opening(frame.f_lineno, is_main):
             try:
                 yield each and each._replace(module=resolve_name(each.module, frame.f_globals.get("__package__")))
             except ImportError:

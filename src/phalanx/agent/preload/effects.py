@@ -31,11 +31,12 @@ _NOT_SHARED = {
     r"_random\..*|posix\.(urandom|getrandom)|_uuid\..*": "draws a random number",
     r"posix\.getp?pid": "reads its process id",
     r"(posix|select|fcntl|_posix\w+|_multiprocessing|_asyncio|_lsprof)\..*|builtins\.(input|breakpoint)"
-    r"|_signal\.(?!(get)?signal$).*|sys\.[gs]et(trace|profile)": "calls {}",
+    r"|faulthandler\.dump_traceback_later|_signal\.(?!(get)?signal$).*|sys\.[gs]et(trace|profile)": "calls {}",
 }
 """The standard library's native functions that each rank must call itself. Other packages' are all taken to be so."""
 _SHARED = re.compile(
     r"posix\.(fspath|_path_\w+|getcwd|chdir|putenv|unsetenv|readlink|listdir|scandir|open|read|close|fstat|isatty|umask"
+    r"|mkdir|remove|unlink|rmdir|rename|replace|symlink|link"  # Their audit events, which have the paths, are judged.
     r"|uname|cpu_count|sched_[gs]etaffinity|gete?[ug]id|get_terminal_size|sysconf|confstr|is_(dir|file|symlink))"
     r"|torch[\w.]*\.(_?(set|get|is|has|log|jit_[sg]et|jit_script|cuda_isIn|xpu_isIn|mps_is_in|mps_get|mtia_isIn)[_BA-Z]\w*"
     r"|manual_seed|tensor|_accelerator_getAccelerator|call_stack|_jit_tree_views\.\w+)|_?pydantic_core\..*"
@@ -85,6 +86,31 @@ def native_name(function: Any) -> str:
         return f"{owner.__name__}.{name}"  # type: ignore[union-attr]
     classes = (*type(owner).__mro__, *(owner.__mro__ if issubclass(type(owner), type) else ()))  # type: ignore[union-attr]
     return f"{next((each for each in reversed(classes) if name in vars(each)), type(owner)).__module__}.{name}"
+
+
+def may_look_for_the_rank() -> bool:
+    """A library lists all variables. Tell whether the code that does so, up to its module, ever speaks of a rank."""
+    for frame in stack():
+        if package_of(frame) not in (*sys.stdlib_module_names, "phalanx"):
+            with contextlib.suppress(OSError), open(frame.f_code.co_filename, "rb") as source:
+                if re.search(rb"(?i)(\b|_)rank\b|procid", source.read()):
+                    return True
+        if frame.f_code.co_name == "<module>":
+            break
+    return False
+
+
+def competes_with_a_rank(event: str, args: tuple[Any, ...]) -> bool:
+    """Tell whether an audit event takes a port, a lock or a file that a running rank may be using."""
+    if event == "socket.bind":
+        return not (isinstance(args[1], tuple) and args[1][1] == 0)
+    if event == "open":
+        return bool(
+            args[2] & os.O_ACCMODE
+            and not args[2] & (os.O_EXCL | os.O_APPEND)
+            and isinstance(args[0], str | os.PathLike)
+        )
+    return event in ("fcntl.flock", "fcntl.lockf")
 
 
 def is_ensuring_a_folder() -> bool:

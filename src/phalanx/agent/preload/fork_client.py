@@ -17,13 +17,15 @@ from phalanx.agent.node.channel import Channel
 from phalanx.agent.node.children import Child, finishes
 from phalanx.agent.node.environment import Env
 from phalanx.agent.node.output import Output
-from phalanx.agent.preload.fork_point import Need, Obstacle, Paused
+from phalanx.agent.preload.fork_point import Limits, Obstacle, Paused
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
 from phalanx.record.outcome import Kind, Symptom
 from phalanx.record.words import duration, signal_name
 
 _MOST_PRINTED = 16 * 2**20
+_SHOWN_AFTER = 20.0
+"""An opening that takes longer may be stuck, so what it prints also goes to the node's log."""
 _numbers = itertools.count()
 
 
@@ -32,11 +34,11 @@ class CannotFork(Exception):
 
 
 class WentTooFar(CannotFork):
-    """The opening did what ranks cannot share. `change` says how to run it again."""
+    """The opening did what ranks cannot share, and must be run again within `limits`."""
 
-    def __init__(self, change: Json) -> None:
-        super().__init__(change["stop_at"][2] if "stop_at" in change else change["notice"])
-        self.change = change
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits.obstacle.reason if limits.obstacle else "no safe place to fork the script was found")
+        self.limits = limits
 
 
 class ForkClient:
@@ -52,6 +54,7 @@ class ForkClient:
         self.output.divert = self._keep_printed
         self._printed = bytearray(printed)
         """What the opening has printed. Each rank's log begins with it."""
+        self._is_shown = False
         self._answer: asyncio.Future[Json] = self._loop.create_future()
         self._pending: deque[asyncio.Future[Child]] = deque()
         self._forked: set[int] = set()
@@ -81,10 +84,13 @@ class ForkClient:
 
     async def wait_until_paused(self) -> None:
         timeout = self._context.job.join_timeout
-        if not await finishes(self._answer, timeout):
+        if not await finishes(self._answer, min(timeout, _SHOWN_AFTER)) and not self._is_shown:
+            self._is_shown = True
+            self.output.feed(bytes(self._printed))
+        if not await finishes(self._answer, max(0, timeout - _SHOWN_AFTER)):
             raise CannotFork(f"the script's imports took over {duration(timeout)}")
         if (answer := self._answer.result())["type"] == "run_again":
-            raise WentTooFar(answer)
+            raise WentTooFar(Limits.parse(answer["limits"]))
         if answer["type"] == "gave_up":
             raise CannotFork(answer["reason"])
 
@@ -95,12 +101,12 @@ class ForkClient:
             self.output.divert = output.feed  # A process that the standby has started still has its old pipe.
         return await self._request("rank", env=env, output=str(output.pipe))
 
-    async def start_template(self, attempt: Attempt, env: Env) -> "ForkClient":
+    async def start_template(self, attempt: Attempt, env: Env, limits: Limits) -> "ForkClient":
         """Fork a process that knows its rank, and goes on with the opening."""
         template = ForkClient(self._context, attempt, bytes(self._printed))
         places = {"output": str(template.output.pipe), "socket": str(template.socket_path)}
         try:
-            template.watch(await self._request("template", env=env, **places))
+            template.watch(await self._request("template", env=env, limits=limits, **places))
         except BaseException:
             template.close()
             raise
@@ -108,11 +114,6 @@ class ForkClient:
 
     async def host_store(self, port: int) -> Child:
         return await self._request("store", port=port, loopback=self._context.placement.loopback)
-
-    def log_printed(self) -> None:
-        """Put what the opening has printed in the node's log, when no rank will have it."""
-        self.output.divert = None
-        self.output.feed(bytes(self._printed))
 
     def close(self) -> None:
         if hasattr(self, "process") and not self.process.exit_code.done():
@@ -147,6 +148,8 @@ class ForkClient:
     def _keep_printed(self, data: bytes) -> None:
         self._printed += data
         del self._printed[:-_MOST_PRINTED]
+        if self._is_shown:
+            self.output.feed(data)
 
     def _stop_listening(self) -> None:
         if self._listener.fileno() != -1:
@@ -183,12 +186,11 @@ class ForkClient:
         else:
             self._temporary_folders = message.get("temporary_folders", [])
             if report := message.get("report"):
-                self._on_paused(Paused(**report))
+                self._on_paused(Paused(*report))
             self._answer.set_result(message)
 
     def _on_paused(self, report: Paused) -> None:
-        obstacle = report.obstacle and Obstacle(Need(report.obstacle[0]), report.obstacle[1])
-        self.paused = report._replace(obstacle=obstacle)
+        self.paused = report._replace(obstacle=Obstacle.parse(report.obstacle))
         if self.can_fork:  # What it prints from now on is its own.
             self.output.drain()
             self.output.divert = None

@@ -3,7 +3,7 @@
 import os
 import stat
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Need(str, Enum):
@@ -21,6 +21,30 @@ class Obstacle(NamedTuple):
     need: Need
     reason: str
 
+    @classmethod
+    def parse(cls, fields: Any) -> "Obstacle | None":
+        return cls(Need(fields[0]), fields[1]) if fields else None
+
+
+class Limits(NamedTuple):
+    """What earlier runs of an opening have shown that it must not do."""
+
+    last_checkpoint: int | None
+    obstacle: Obstacle | None
+    """It comes after that checkpoint."""
+    changing_inputs: list[str]
+    """The files that each rank must read for itself."""
+    not_early: dict[str, str]
+    """The modules that must not be imported ahead of the script, each with a notice or an empty text."""
+
+    @classmethod
+    def parse(cls, fields: list[Any]) -> "Limits":
+        limits = cls(*fields)
+        return limits._replace(obstacle=Obstacle.parse(limits.obstacle))
+
+
+NO_LIMITS = Limits(None, None, [], {})
+
 
 class Paused(NamedTuple):
     obstacle: Obstacle | None
@@ -32,11 +56,11 @@ class Paused(NamedTuple):
     is_reusable: bool
     inputs: dict[str, object]
     """The `fingerprint` of each of the job's files that the opening has read."""
-    notices: list[str]
     resident_bytes: int
 
 
 STARTS_CUDA = "starts CUDA"
+STARTS_PROCESS = "starts a process"
 
 
 def fingerprint(path: str) -> object:

@@ -2,19 +2,20 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import select
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from phalanx import torch_versions
 from phalanx.agent.node import network, processes
 from phalanx.agent.node.channel import Channel
 from phalanx.agent.preload import process_state
-from phalanx.agent.preload.fork_point import Paused
+from phalanx.agent.preload.fork_point import Limits, Paused
 from phalanx.record.files import Json
 
 _MEANT_FOR_RANKS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
@@ -24,8 +25,7 @@ _RARELY = 10**9
 class ForkServer:
     def __init__(self, socket_path: str) -> None:
         self._connect(socket_path)
-        # Blocked rather than handled, so that the script finds Python's own handlers and may set its own.
-        self._signals = _MEANT_FOR_RANKS - set(signal.pthread_sigmask(signal.SIG_BLOCK, _MEANT_FOR_RANKS))
+        self._blocked: set[signal.Signals] = set()
         # Collecting takes an eighth of the time of the imports, and finds next to nothing.
         self._thresholds = gc.get_threshold()
         gc.set_threshold(_RARELY)
@@ -36,29 +36,33 @@ class ForkServer:
         self._channel.send("gave_up", reason=reason)
         os._exit(0)
 
-    def ask_for_another_run(self, **change: object) -> NoReturn:
-        self._channel.send("run_again", temporary_folders=process_state.keep_temporary_folders(), **change)
+    def ask_for_another_run(self, limits: Limits, temporary_folders: list[str]) -> NoReturn:
+        self._channel.send("run_again", limits=limits, temporary_folders=temporary_folders)
         processes.sweep(patience=0)
         os._exit(0)
 
-    def serve(self, report: Paused) -> bool:
-        """Return True in a rank, and False in a process that is to go on with one rank's imports."""
+    def serve(self, report: Paused, temporary_folders: list[str]) -> Json:
+        """This returns in a rank or a template, with the agent's request for it."""
         # The collector would otherwise touch every object in every rank, copying the pages that they share.
         gc.freeze()
-        folders = process_state.keep_temporary_folders()
-        self._channel.send("paused", report=report._asdict(), temporary_folders=folders)
-        request = self._stand_by() if report.why_fork_is_unsafe else self._fork_on_demand()
+        answer = functools.partial(self._channel.send, "paused", report=report, temporary_folders=temporary_folders)
+        request = self._stand_by(answer) if report.why_fork_is_unsafe else self._fork_on_demand(answer)
         self._channel.socket.close()
         process_state.redirect_output(self._output, request["output"])
         os.environ.update(request["env"])
         if request["type"] == "template":
             self._connect(request["socket"])
-        return bool(request["type"] == "rank")
+            self._unblock_signals()
+        return request
 
     def restore_signals_and_collector(self) -> None:
         if gc.get_threshold()[0] == _RARELY:
             gc.set_threshold(*self._thresholds)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signals)
+        self._unblock_signals()
+
+    def _unblock_signals(self) -> None:
+        blocked, self._blocked = self._blocked, set()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
 
     def _connect(self, path: str) -> None:
         self._output = os.fstat(1)
@@ -66,20 +70,18 @@ class ForkServer:
         self._channel.socket.settimeout(None)
         self._channel.socket.connect(path)
 
-    def _stand_by(self) -> Json:
+    def _stand_by(self, answer: Callable[[], None]) -> Json:
         """Wait to become a rank."""
-        with _killed_first_for_memory():
+        with _disregarding_signals(), _killed_first_for_memory():
+            answer()
             while not (requests := self._channel.receive()):
                 if not self._channel.open:
                     self._exit()
                 select.select([self._channel.socket], [], [])
-        # A signal that was sent to all of the job's processes was meant for an earlier attempt.
-        for number in signal.sigpending() & self._signals:
-            signal.sigwait([number])
         self._channel.send("started", pid=os.getpid())
         return requests[0]
 
-    def _fork_on_demand(self) -> Json:
+    def _fork_on_demand(self, answer: Callable[[], None]) -> Json:
         """This returns only in a child, with the request for it."""
         channel = self._channel
         processes.adopt_orphans()
@@ -87,6 +89,9 @@ class ForkServer:
         os.set_blocking(wake_in, False)
         scripts_wakeup = signal.set_wakeup_fd(wake_in)
         scripts_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        # Blocked, a signal that is sent to a new rank waits until the rank can tell its agent of it.
+        self._blocked = _MEANT_FOR_RANKS - set(signal.pthread_sigmask(signal.SIG_BLOCK, _MEANT_FOR_RANKS))
+        answer()
         while True:
             if not channel.open:
                 self._exit()
@@ -124,6 +129,17 @@ class ForkServer:
         """The agent is gone, so end the ranks and all that they started."""
         processes.sweep(patience=0)
         os._exit(0)
+
+
+@contextlib.contextmanager
+def _disregarding_signals() -> Iterator[None]:
+    """A scheduler may signal all of the job's processes. A mask would not do, since other threads would take it."""
+    with contextlib.ExitStack() as restoring:
+        for number in _MEANT_FOR_RANKS:
+            with contextlib.suppress(ValueError):  # Only the main thread can set a handler.
+                if signal.getsignal(number) is not None:
+                    restoring.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+        yield
 
 
 @contextlib.contextmanager

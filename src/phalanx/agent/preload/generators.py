@@ -25,13 +25,12 @@ class Generators:
         elif name == "torch" and self._torch_seed is None and hasattr(module, "default_generator"):
             self._torch_seed = module.default_generator.initial_seed()
 
-    def has_drawn_from_numpy(self) -> bool:
-        """Tell if NumPy's has been drawn from unseeded since the last call. No hook sees that call being made."""
-        before, self._numpy_state = self._numpy_state, None
-        if generator := _unseeded_numpy():
-            state = generator.state["state"]
-            self._numpy_state = (state["pos"], int(state["key"][1]))
-        return bool(before and self._numpy_state and before != self._numpy_state)
+    def forget_draws(self) -> None:
+        self._numpy_state = _numpy_position()
+
+    def has_drawn(self) -> bool:
+        """Tell if NumPy's has been drawn from unseeded since `forget_draws`. No hook sees that call being made."""
+        return self._numpy_state is not None and _numpy_position() not in (None, self._numpy_state)
 
     def reseed_the_unseeded(self) -> None:
         if self._python_state and not self._is_python_seeded():
@@ -51,6 +50,11 @@ class Generators:
                 return False
             replay.getrandbits(32 * _WORDS)
         return True
+
+
+def _numpy_position() -> tuple[int, int] | None:
+    state = generator.state["state"] if (generator := _unseeded_numpy()) else None
+    return (state["pos"], int(state["key"][1])) if state else None
 
 
 def _unseeded_numpy() -> Any:

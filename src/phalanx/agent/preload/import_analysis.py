@@ -5,12 +5,13 @@ import functools
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 _PLAIN_CALLS = re.compile(
-    r"print|int|float|str|bool|len|format|get|getenv|open|read|write|flush|close|Path|touch|write_text|makedirs|mkdir"
+    r"print|int|float|str|bool|len|format|get|getenv|read|write|flush|close|Path|makedirs|mkdir"
     r"|join|dirname|abspath|exists|time|perf_counter|monotonic|sleep|now|strftime|getpid|gethostname|uuid4|mkdtemp"
 )
 """These change nothing that a library sees at import."""
@@ -66,10 +67,11 @@ class Source:
             each.package in sys.stdlib_module_names for each in _imports_in(self._tree)
         )
 
-    def rest_of_opening(self, line: int) -> Iterator[Import | None]:
+    def rest_of_opening(self, line: int, is_main: bool) -> Iterator[Import | None]:
         """Yield the imports from `line` on, and None for each statement that might change how a later one goes."""
-        for statement in _flattened(self._tree.body):
-            if (statement.end_lineno or 0) < line or statement.lineno > self.last_line_of_opening:
+        for statement in _flattened(self._tree.body, is_main):
+            # An imported module runs to its end before the script's next import.
+            if (statement.end_lineno or 0) < line or (is_main and statement.lineno > self.last_line_of_opening):
                 continue
             if _is_import(statement):
                 yield from _imports_in(statement)
@@ -100,10 +102,10 @@ class Source:
         return tuple(node.attr for node in found if isinstance(node.value, ast.Name) and node.value.id == name)
 
 
-def variables_set_in(filenames: Iterable[str]) -> tuple[set[str], set[str]]:
-    """Find the variables that these files may set, and the settings of torch's compiler that they name."""
+def variables_set_in(filenames: Iterable[str]) -> tuple[Counter[str], set[str]]:
+    """Count where these files set each variable, and find the settings of torch's compiler that they name."""
     text = "\n".join(Path(each).read_text(errors="replace") for each in filenames if Path(each).is_file())
-    return set(_SETS_VARIABLE.findall(text)), set(_COMPILER_SETTING.findall(text))
+    return Counter(_SETS_VARIABLE.findall(text)), set(_COMPILER_SETTING.findall(text))
 
 
 def _is_import(statement: ast.stmt) -> bool:
@@ -127,9 +129,12 @@ def _end_of_leading_imports(block: list[ast.stmt]) -> int | None:
     return end
 
 
-def _flattened(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+def _flattened(block: list[ast.stmt], is_main: bool) -> Iterator[ast.stmt]:
     for statement in block:
-        yield from vars(statement)["body"] if _is_main_guard(statement) else [statement]
+        if isinstance(statement, ast.If) and _is_main_guard(statement):
+            yield from statement.body if is_main else statement.orelse
+        else:
+            yield statement
 
 
 def _imports_in(tree: ast.AST) -> Iterator[Import]:
@@ -147,6 +152,9 @@ def _is_plain(statement: ast.stmt) -> bool:
 
 
 def _is_plain_node(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "open":
+        # A file that is written anew may be a library's settings.
+        return not node.keywords and all(re.fullmatch("'[ra]b?'", ast.unparse(mode)) for mode in node.args[1:2])
     if isinstance(node, ast.Call):
         return bool(_PLAIN_CALLS.fullmatch(getattr(node.func, "attr", None) or getattr(node.func, "id", "")))
     if isinstance(node, ast.Attribute | ast.Subscript):

@@ -26,6 +26,7 @@ RANK_READERS: dict[str, Callable[[ModuleType], int]] = {
 _DEVICE_QUESTIONS = (
     ("torch._C", "_cuda_getDeviceCount"),
     ("torch._C", "_xpu_getDeviceCount"),
+    ("torch._C", "_mps_is_available"),
     ("torch.cuda", "_device_count_nvml"),
 )
 _DEVICE_STARTS = (("torch._C", "_cuda_init"), ("torch._C", "_xpu_init"))
@@ -93,4 +94,4 @@ def _ask_in_child(question: Callable[[], int], visible_devices: object) -> int |
     with open(read_end) as pipe:
         answer = pipe.read()
     os.waitpid(pid, 0)
-    return int(answer) if answer else None
+    return json.loads(answer) if answer else None

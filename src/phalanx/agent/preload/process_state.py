@@ -13,7 +13,7 @@ from typing import Any
 
 from phalanx.agent.node import processes
 from phalanx.agent.preload import effects
-from phalanx.agent.preload.fork_point import STARTS_CUDA
+from phalanx.agent.preload.fork_point import STARTS_CUDA, STARTS_PROCESS
 
 _SAFE_THREADS = ("jemalloc_bg_thd",)
 """pyarrow's allocator turns its thread off in a child, and purges memory without it."""
@@ -66,7 +66,10 @@ def _logging_unlocked() -> Iterator[None]:
 class ProcessState:
     """It compares the process with how it was when the opening began."""
 
-    def __init__(self) -> None:
+    def __init__(self, temporary_folders: list[str]) -> None:
+        """`temporary_folders` grows as the opening makes them."""
+        temporary_folders.clear()
+        self._temporary_folders = temporary_folders
         self._inherited = {(about.st_dev, about.st_ino) for _, about in _open_files()}
         self._threads = _threads()
 
@@ -76,7 +79,16 @@ class ProcessState:
             return self._find_leftover()
         return None
 
+    def keep_temporary_folders(self) -> list[str]:
+        """Stop ranks from removing at exit the folders that libraries made at import, as wandb does, and list them."""
+        for folder in _temporary_directories():
+            folder._finalizer.detach()
+            folder._rmtree = lambda *_, **__: None
+        return self._temporary_folders
+
     def _find_leftover(self) -> str | None:
+        if processes.descendants(os.getpid()):
+            return STARTS_PROCESS
         if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
             return STARTS_CUDA
         # Python takes a thread that has yet to start for ended, once it has forked.
@@ -97,7 +109,10 @@ class ProcessState:
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
             if b" rw-s " in maps.read():
                 return "creates shared memory"
-        return "starts a process" if processes.descendants(os.getpid()) else None
+        # Its maker may remove it at exit, in a way that cannot be stopped.
+        if set(filter(os.path.isdir, self._temporary_folders)) - {each.name for each in _temporary_directories()}:
+            return "keeps a temporary folder"
+        return None
 
 
 def reopen_files() -> None:
@@ -120,15 +135,10 @@ def redirect_output(old: os.stat_result, pipe: str) -> None:
     os.close(new)
 
 
-def keep_temporary_folders() -> list[str]:
-    """Stop ranks from removing at exit the folders that libraries made at import, as wandb does, and list them."""
+def _temporary_directories() -> list[Any]:
     finalizers = getattr(getattr(sys.modules.get("weakref"), "finalize", None), "_registry", {})
     kind = getattr(sys.modules.get("tempfile"), "TemporaryDirectory", ())
-    folders: list[Any] = [owner for info in list(finalizers.values()) if isinstance(owner := info.weakref(), kind)]
-    for folder in folders:
-        folder._finalizer.detach()
-        folder._rmtree = lambda *_, **__: None
-    return [folder.name for folder in folders]
+    return [owner for info in list(finalizers.values()) if isinstance(owner := info.weakref(), kind)]
 
 
 def _threads() -> set[str]:

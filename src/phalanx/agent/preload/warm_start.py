@@ -8,7 +8,9 @@ becomes the rank and is replaced.
 import asyncio
 import contextlib
 import json
+import stat
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 
 from phalanx import torch_versions
@@ -19,13 +21,13 @@ from phalanx.agent.node.command import parse_python
 from phalanx.agent.node.environment import Env
 from phalanx.agent.node.output import Output
 from phalanx.agent.preload.fork_client import CannotFork, ForkClient, WentTooFar
-from phalanx.agent.preload.fork_point import STARTS_CUDA, Need, fingerprint
+from phalanx.agent.preload.fork_point import NO_LIMITS, STARTS_CUDA, STARTS_PROCESS, Limits, Need, fingerprint
 from phalanx.agent.preload.import_analysis import Source
 from phalanx.record.files import Json
 from phalanx.record.folder import Attempt
 from phalanx.record.launchers import traits
 
-_MOST_RUNS = 3
+_MOST_RUNS = 4
 _SPARE_MEMORY = 2**30
 _SPARE_GPU_MEMORY = 4 * 2**30
 _STANDBY_INTERVAL = 2.0
@@ -64,10 +66,9 @@ class WarmStart:
             "preload": context.job.preload,
             "is_function": bool(context.job.call),
             "temporary_dir": env.get("TMPDIR") or tempfile.gettempdir(),
-            "changing_inputs": [],
-            "not_early": [],
-            "stop_at": None,
         }
+        self._limits: dict[int | None, Limits] = defaultdict(lambda: NO_LIMITS)
+        """By a template's rank, and under None the fork server's."""
         self._ranks: Mapping[int, Env] = {}
         self._server: ForkClient | None = None
         self._templates: dict[int, ForkClient] = {}
@@ -94,11 +95,12 @@ class WarmStart:
         obstacle = server.paused.obstacle
         if obstacle and obstacle.need is not Need.PROCESS and self._may_use_templates:
             try:
-                await self._start_templates(attempt)
-                await asyncio.gather(*(each.wait_until_paused() for each in self._templates.values()))
-            except CannotFork:
+                await self._prepare_templates(attempt)
+            except CannotFork as reason:
                 self._may_use_templates = False
                 self._close_templates(self._templates)
+                if str(reason):
+                    self._say(f"restarts repeat the ranks' own imports: {reason}")
         self._explain(server)
 
     async def start_rank(self, rank: int, env: Env, output: Output) -> tuple[Child, ForkClient]:
@@ -112,9 +114,11 @@ class WarmStart:
 
     async def keep_standbys(self, attempt: Attempt, has_stepped: Callable[[], bool]) -> None:
         """While an attempt runs, keep a standby for each rank that came from one, as long as memory allows."""
-        if not self._promoted or not self._context.job.max_restarts:
+        reasons = {each.paused.why_fork_is_unsafe for each in self._promoted}
+        # A second copy of a program that a library starts could disturb the rank's.
+        if not reasons or STARTS_PROCESS in reasons or not self._context.job.max_restarts:
             return
-        uses_cuda = any(each.paused.why_fork_is_unsafe == STARTS_CUDA for each in self._promoted)
+        uses_cuda = STARTS_CUDA in reasons
         await asyncio.sleep(_STANDBY_INTERVAL)
         # What the training needs of a GPU shows only once it has begun.
         while uses_cuda and not has_stepped():
@@ -148,12 +152,6 @@ class WarmStart:
             each.close()
         self._server, self._templates, self._promoted = None, {}, []
 
-    def log_unfinished(self) -> None:
-        """Show what an opening that never ended has printed."""
-        for each in self._clients():
-            if not each.is_paused and not self._promoted:
-                each.log_printed()
-
     def _clients(self) -> list[ForkClient]:
         return [each for each in (self._server, *self._templates.values()) if each]
 
@@ -161,11 +159,21 @@ class WarmStart:
         """A cold rank would read the job's files anew, so an opening that read one that has changed is run again."""
         while self._promoted:
             self._promoted.pop().close()
+        for rank, standby in list(self._templates.items()):
+            try:
+                await standby.wait_until_paused()  # Only then does it tell what it has read.
+            except CannotFork:
+                self._close_templates([rank])
         self._close_templates([rank for rank, each in self._templates.items() if not each.alive])
         paused = [each.paused for each in self._clients() if each.is_paused]
         inputs = [item for each in paused for item in each.inputs.items()]
-        changed = await asyncio.to_thread(lambda: {path for path, was in inputs if fingerprint(path) != was})
-        self._settings["changing_inputs"] += sorted(changed)
+        found = await asyncio.to_thread(lambda: [(path, was, fingerprint(path)) for path, was in inputs])
+        changed = {path: now for path, was, now in found if now != was}
+        # A folder that has been made will stay. Anything else may change before every attempt.
+        changing = [path for path, now in changed.items() if now != stat.S_IFDIR]
+        for key in (None, *ranks) if changing else ():
+            limits = self._limits[key]
+            self._limits[key] = limits._replace(changing_inputs=[*limits.changing_inputs, *changing])
         is_fit = self._server and self._server.alive and all(each.is_reusable for each in paused)
         if changed or not is_fit or ranks != self._ranks:
             self.close()
@@ -183,6 +191,7 @@ class WarmStart:
         for runs_left in reversed(range(_MOST_RUNS)):
             self._server = server = ForkClient(context, attempt)
             settings = self._settings | {"socket": str(server.socket_path), "per_rank": per_rank}
+            settings["limits"] = self._limits[None]
             env = self._env | {"PHALANX_FORK_SERVER": json.dumps(settings)}
             # It outlives a killed agent just long enough to end the ranks and all that they started.
             server.watch(
@@ -195,17 +204,27 @@ class WarmStart:
                 self.close()
                 if not runs_left:
                     raise
-                if module := fault.change.get("not_early"):
-                    self._settings["not_early"].append(module)
-                    self._say(str(fault))
-                else:
-                    self._settings["stop_at"] = fault.change["stop_at"]
+                self._limits[None] = fault.limits
         return server
+
+    async def _prepare_templates(self, attempt: Attempt) -> None:
+        for runs_left in reversed(range(_MOST_RUNS)):
+            await self._start_templates(attempt)
+            for rank, template in list(self._templates.items()):
+                try:
+                    await template.wait_until_paused()
+                except WentTooFar as fault:
+                    if not runs_left:
+                        raise
+                    self._limits[rank] = fault.limits
+                    self._close_templates([rank])
+            if len(self._templates) == len(self._ranks):
+                return
 
     async def _start_templates(self, attempt: Attempt) -> None:
         for rank, env in self._ranks.items():
             if self._server and rank not in self._templates:
-                self._templates[rank] = await self._server.start_template(attempt, env)
+                self._templates[rank] = await self._server.start_template(attempt, env, self._limits[rank])
 
     def _close_templates(self, ranks: Collection[int]) -> None:
         for rank in list(ranks):
@@ -217,17 +236,17 @@ class WarmStart:
         return not uses_cuda or await gpu_health.least_free_memory(self._context, self._env) >= gpu_memory
 
     def _explain(self, server: ForkClient) -> None:
-        first = next(iter(self._templates.values()), None)
+        template = next(iter(self._templates.values()), None)
         if obstacle := server.paused.obstacle:
-            when = "at every start"
-            if first and first.can_fork:
-                when = "once"
-            elif first:
-                when = "and a standby process does so ahead of a restart"
-            self._say(f"{obstacle.reason}, so each rank imports {_some(server.paused.lost)} itself, {when}")
-        if first and (obstacle := first.paused.obstacle):
-            self._say(f"{obstacle.reason}, so each rank imports {_some(first.paused.lost)} itself, at every start")
-        for text in (text for each in (server, first) if each for text in each.paused.notices):
+            when = "once" if template else "at every start"
+            if template and (why := template.paused.why_fork_is_unsafe):
+                has_standby = why != STARTS_PROCESS and self._context.job.max_restarts
+                when = "and a standby does so ahead of a restart" if has_standby else "at every start"
+                when += "" if obstacle.reason.endswith(why) else f", because one of them {why}"
+            self._say(_loss(obstacle.reason, server.paused.lost, when))
+        if template and (obstacle := template.paused.obstacle):
+            self._say(_loss(obstacle.reason, template.paused.lost, "at every start"))
+        for text in filter(None, (text for each in self._limits.values() for text in each.not_early.values())):
             self._say(text)
 
     def _say(self, text: str) -> None:
@@ -236,5 +255,7 @@ class WarmStart:
             self._notice(text)
 
 
-def _some(modules: list[str]) -> str:
-    return ", ".join(modules[:3]) + (" and more" if modules[3:] else "")
+def _loss(reason: str, modules: list[str], when: str) -> str:
+    names = ", ".join(modules[:3]) + (" and more" if modules[3:] else "")
+    advice = "" if reason.startswith("importing ") else ". Move that below the imports to share them"
+    return f"{reason}, so each rank imports {names} itself, {when}{advice}"

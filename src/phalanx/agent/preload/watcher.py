@@ -12,6 +12,7 @@ import re
 import stat
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
@@ -59,6 +60,7 @@ def _hook(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 class Listener(Protocol):
     def blocked(self, need: Need, what: str) -> None: ...
+    def writes_what_it_checked(self, paths: list[str]) -> None: ...
     def imported(self, module: str, by_own_code: bool) -> None: ...
     def ran_own_code(self) -> None: ...
     def reached_end(self, has_returned: bool) -> None: ...
@@ -73,7 +75,11 @@ class Watcher:
         """The fingerprints of the job's files that have been read."""
         self.own_files: list[str] = []
         self.read: set[str] = set()
-        self.written: set[str] = set()
+        self.written: Counter[str] = Counter()
+        self.changing_inputs: list[str] = []
+        self.temporary_folders: list[str] = []
+        self.is_for_one_rank = False
+        """It may be a standby, beside a rank that is running."""
         self.importing: list[str] = []
         self.own_depth = 0
         """`importing` holds the job's own modules up to this index."""
@@ -86,7 +92,7 @@ class Watcher:
         self._listener = listener
         self._last_line = float("inf")
         self._events = 0
-        self._is_active = False
+        self.is_active = False
         self._ignored_threads: list[int] = []
         self._listed_names: dict[int, str] = {}
         self._patches = contextlib.ExitStack()
@@ -102,11 +108,11 @@ class Watcher:
         self.patch(threading.Thread, "__init__", _preceded(threading.Thread.__init__, self._on_new_thread))
         self.patch(os, "register_at_fork", process_state.skipping_busy_packages(os.register_at_fork))
         sys.addaudithook(self._audit_hook())
-        self._is_active = True
+        self.is_active = True
 
     def stop(self) -> None:
         self._trace(False)
-        self._is_active = False
+        self.is_active = False
         self._patches.close()
         # An audit hook cannot be removed. This one does nothing, without entering Python.
         self._audit_hook.__call__ = slice  # type: ignore[method-assign]
@@ -147,7 +153,7 @@ class Watcher:
         return [frame for frame in effects.stack() if frame.f_code.co_filename in self.own_files]
 
     def _is_watched(self) -> bool:
-        return self._is_active and threading.get_ident() not in self._ignored_threads
+        return self.is_active and threading.get_ident() not in self._ignored_threads
 
     def _is_held_strictly(self) -> bool:
         return self.in_own_code or not is_main_thread()
@@ -175,7 +181,7 @@ class Watcher:
                 self.importing.pop()
                 self.own_depth = own_depth
                 self._trace(by_own_code)
-                if self._is_active and (by_own_code or name in _KNOWN_MODULES) and len(sys.modules) != loaded:
+                if self.is_active and (by_own_code or name in _KNOWN_MODULES) and len(sys.modules) != loaded:
                     _hook(self._listener.imported)(name, by_own_code)
 
         def load_with_room(*args: Any, **kwargs: Any) -> Any:
@@ -200,7 +206,7 @@ class Watcher:
     # The job's own code
 
     def _trace(self, is_on: bool) -> None:
-        if self._is_active and is_on != self.in_own_code and is_main_thread():
+        if self.is_active and is_on != self.in_own_code and is_main_thread():
             # In this order, so that the profile function is not shown these calls.
             self.in_own_code = False
             sys.settrace(self._on_trace_event if is_on else self._tracers[0])
@@ -209,7 +215,7 @@ class Watcher:
 
     @_hook
     def _on_trace_event(self, frame: FrameType, event: str, _: object) -> Any:
-        if frame.f_code.co_filename not in self.own_files or not self._is_active:
+        if frame.f_code.co_filename not in self.own_files or not self.is_active:
             return None
         if self.main is None and frame.f_globals is vars(sys.modules["__main__"]):
             self.main = frame
@@ -221,7 +227,7 @@ class Watcher:
             self.last_own_line = frame.f_code.co_filename, frame.f_lineno
         if frame is self.main and (event == "return" or (event == "line" and frame.f_lineno > self._last_line)):
             self._listener.reached_end(has_returned=event == "return")
-        return self._on_trace_event if self._is_active else None
+        return self._on_trace_event if self.is_active else None
 
     @_hook
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
@@ -263,6 +269,8 @@ class Watcher:
         def watched_names(environ: Any) -> Iterator[Any]:
             if self._is_watched() and self.in_own_code and not self._is_harmless_dotenv():
                 self._listener.blocked(Need.PROCESS, "reads all variables")
+            elif self._is_watched() and not self.in_own_code and effects.may_look_for_the_rank():
+                self._listener.blocked(Need.RANK, "reads all variables")
             for name in names_in(environ):
                 self._listed_names[id(name)] = name
                 yield self.copied_name if name == self.copied_name else name
@@ -291,7 +299,7 @@ class Watcher:
         if event == "exec":
             self._on_exec(args[0])
         elif event in ("os.putenv", "os.unsetenv"):
-            self.written.add(name := os.fsdecode(args[0]))
+            self.written[name := os.fsdecode(args[0])] += 1
             if name in self.unknown:
                 self._listener.blocked(self.unknown[name], f"sets {name}")
         elif event in _STARTS_THREAD:
@@ -300,7 +308,8 @@ class Watcher:
             self._listener.blocked(Need.NO_FORK, STARTS_CUDA)
         elif event == "open" or event.startswith(("os.", "shutil.", "tempfile.", "sqlite3.")):
             self._on_file_event(event, args)
-        if self._is_held_strictly() and effects.REACHES_OUTSIDE.fullmatch(event):
+        competes = self.is_for_one_rank and event != "open" and effects.competes_with_a_rank(event, args)
+        if competes or (self._is_held_strictly() and effects.REACHES_OUTSIDE.fullmatch(event)):
             self._listener.blocked(Need.PROCESS, f"calls {event.removesuffix('.__new__')}")
 
     @_hook
@@ -315,19 +324,39 @@ class Watcher:
         if not args or not isinstance(args[0], str | bytes | os.PathLike | None) or args[0] == os.devnull:
             return
         path = os.fsdecode(args[0] or ".")
-        if event == "os.mkdir" and effects.is_ensuring_a_folder():
-            self.inputs.setdefault(os.path.abspath(path), stat.S_IFDIR)
+        key = os.path.abspath(path)
+        # One rank would make the folder for all. If the script saw that it was missing, a restart looks again.
+        if event == "os.mkdir" and (effects.is_ensuring_a_folder() or self._was_missing(key)):
+            self.inputs.setdefault(key, stat.S_IFDIR)
         elif effects.CHANGES_FILES.fullmatch(event) or (event == "open" and args[2] & _WRITES):
             is_relative_to_a_descriptor = event in ("os.remove", "os.rmdir") and args[1] != -1
             is_output = self._is_in_work_dir(path) and not (is_relative_to_a_descriptor or self._is_preloading())
-            if is_output or self._is_held_strictly():
-                self._listener.blocked(Need.PROCESS, f"writes {path}")
+            competes = self.is_for_one_rank and effects.competes_with_a_rank(event, args)
+            if is_output or competes or self._is_held_strictly():
+                self._on_write(path, args)
+            elif event == "tempfile.mkdtemp":
+                self.temporary_folders.append(path)
         elif event in ("open", "os.listdir", "os.scandir") and (self.in_own_code or self._is_in_work_dir(path)):
             self._on_file_read(path, is_listed=event != "open")
 
+    def _was_missing(self, path: str) -> bool:
+        missing = (each for each, found in self.inputs.items() if found is None)
+        return any(Path(each).is_relative_to(path) or Path(path).is_relative_to(each) for each in missing)
+
+    def _on_write(self, path: str, args: tuple[Any, ...]) -> None:
+        # A link or a rename changes its second path too.
+        changed = {
+            os.path.abspath(path),
+            *(os.path.abspath(each) for each in args[1:2] if isinstance(each, str | Path)),
+        }
+        checked = [each for each in self.inputs if each.rstrip(os.sep) in changed or os.path.dirname(each) in changed]
+        if checked:
+            self._listener.writes_what_it_checked(checked)
+        self._listener.blocked(Need.PROCESS, f"writes {path}")
+
     def _on_file_read(self, path: str, is_listed: bool = False) -> None:
         key = os.path.join(os.path.abspath(path), "") if is_listed else os.path.abspath(path)
-        if key in self._settings["changing_inputs"] or _DIFFERS_BY_PROCESS.fullmatch(key):
+        if key in self.changing_inputs or _DIFFERS_BY_PROCESS.fullmatch(key):
             self._listener.blocked(Need.PROCESS, f"reads {path}, which changes")
         elif key not in self.inputs and not (key.startswith(("/proc/", "/sys/")) or effects.is_library(key)):
             with self.ignoring():
