@@ -34,13 +34,19 @@ _NOT_SHARED = {
     r"|faulthandler\.dump_traceback_later|_signal\.(?!(get)?signal$).*|sys\.[gs]et(trace|profile)": "calls {}",
 }
 """The standard library's native functions that each rank must call itself. Other packages' are all taken to be so."""
-_SHARED = re.compile(
-    r"posix\.(fspath|_path_\w+|getcwd|chdir|putenv|unsetenv|readlink|listdir|scandir|open|read|close|fstat|isatty|umask"
-    r"|mkdir|remove|unlink|rmdir|rename|replace|symlink|link"  # Their audit events, which have the paths, are judged.
-    r"|uname|cpu_count|sched_[gs]etaffinity|gete?[ug]id|get_terminal_size|sysconf|confstr|is_(dir|file|symlink))"
-    r"|torch[\w.]*\.(_?(set|get|is|has|log|jit_[sg]et|jit_script|cuda_isIn|xpu_isIn|mps_is_in|mps_get|mtia_isIn)[_BA-Z]\w*"
-    r"|manual_seed|tensor|_accelerator_getAccelerator|call_stack|_jit_tree_views\.\w+)|_?pydantic_core\..*"
-    r"|numpy[\w.]*\.(seed|array|asarray|arange|zeros|reshape|astype)"
+_SHARED = (
+    r"posix\.(fspath|_path_\w+|getcwd|chdir|putenv|unsetenv|readlink|read|close|fstat|isatty)",
+    r"posix\.(uname|cpu_count|sched_[gs]etaffinity|gete?[ug]id|get_terminal_size|sysconf|confstr|umask|is_\w+)",
+    # These are judged by their audit events, which have the paths.
+    r"posix\.(open|listdir|scandir|mkdir|remove|unlink|rmdir|rename|replace|symlink|link)",
+    # Settings and questions.
+    r"torch[\w.]*\._?(set|get|is|has|log|jit_[sg]et|(cuda|xpu|mtia)_is|mps_is_in|mps_get)[_A-Z]\w*",
+    r"torch\._C\._accelerator_getAccelerator",
+    # Seeds and constants.
+    r"torch[\w.]*\.(manual_seed|tensor)|numpy[\w.]*\.(seed|array|asarray|arange|zeros|reshape|astype)",
+    # What decorators and class definitions call.
+    r"torch\._C\.(_jit_script_\w+|_jit_tree_views\.\w+|call_stack|_dispatch_(?!call)\w+)",
+    r"triton\._C\.libtriton\.getenv\w*|_?pydantic_core\..*",
 )
 _LOOKS_AT_A_FILE = ("posix.stat", "posix.lstat", "posix.access")
 _PATH_MODULES = ("genericpath", "posixpath", "pathlib", "os", "shutil", "glob", "linecache", "dotenv")
@@ -136,12 +142,14 @@ def why_not_shared(name: str, caller: FrameType) -> str | None:
         return None
     if name == "_random.seed" and caller.f_locals.get("a") is not None:
         return None
+    if re.match(r"torch\._?library\b", str(caller.f_globals.get("__name__"))):
+        return None  # It registers an operator.
     return None if package.startswith("importlib") else _why_not_shared(name)
 
 
 @functools.cache
 def _why_not_shared(name: str) -> str | None:
-    if _SHARED.fullmatch(name):
+    if any(re.fullmatch(pattern, name) for pattern in _SHARED):
         return None
     if name.partition(".")[0] not in sys.stdlib_module_names:
         return f"calls {name}"
