@@ -138,7 +138,7 @@ class WarmStart:
     async def spared(self) -> tuple[list[int], list[int]]:
         """List the processes that outlast an attempt: those whose children do not, and those whose children do."""
         if self._starting:
-            await asyncio.wait([self._starting])
+            await asyncio.gather(self._starting, return_exceptions=True)
         forking = [each for each in self._clients() if each.is_paused and each.can_fork]
         others = [each for each in self._clients() if each not in forking]
         return [each.process.pid for each in forking], [each.process.pid for each in others]
@@ -189,7 +189,7 @@ class WarmStart:
             "import_root": str(work_dir if parsed.is_module else script.parent),
         }
         for runs_left in reversed(range(_MOST_RUNS)):
-            self._server = server = ForkClient(context, attempt)
+            server = ForkClient(context, attempt)
             settings = self._settings | {"socket": str(server.socket_path), "per_rank": per_rank}
             settings["limits"] = self._limits[None]
             env = self._env | {"PHALANX_FORK_SERVER": json.dumps(settings)}
@@ -197,6 +197,7 @@ class WarmStart:
             server.watch(
                 context.children.start(self._command, env, work_dir, server.output.write_end, outlive_agent=True)
             )
+            self._server = server
             try:
                 await server.wait_until_paused()
                 break
