@@ -5,6 +5,7 @@ so do the agent's flags: "knock" is the exec client, and "ray-steward" is Ray's 
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -46,6 +47,8 @@ elif role in ("shell", "enclosed-shell"):
         os.environ["TERM"] = arguments.pop(0).removeprefix("--term=")
     sys.exit(shell.main(launch.path, int(arguments[0]), arguments[1:], in_container=role != "shell"))
 else:
+    gc.disable()  # Collecting during the imports would free nothing.
     from phalanx.agent import main
 
+    gc.enable()
     sys.exit(main.main(launch.path))

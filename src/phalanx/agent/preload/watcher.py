@@ -176,7 +176,8 @@ class Watcher:
                 _hook(self._listener.ran_own_code)()
             self.importing.append(name)
             try:
-                return (load_with_room if by_own_code else load)(module, *args, **kwargs)
+                is_outermost = by_own_code or len(self.importing) == own_depth + 1
+                return (load_with_room if is_outermost else load)(module, *args, **kwargs)
             finally:
                 self.importing.pop()
                 self.own_depth = own_depth
