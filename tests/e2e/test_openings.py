@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 ONCE, EACH_RANK, EACH_START = 1, 2, 4
-"""How often the heavy library is imported."""
+"""How often the heavy library is imported. A plain 2 is for an opening that has to be run again."""
 
 HEAVY = """
     import os
@@ -166,6 +166,13 @@ OPENINGS = [
                 atexit.register(lambda: (helper.terminate(), print(helper.wait())))
             """
         },
+    ),
+    case(
+        "a library that forks",
+        "import heavy, managing\nseen = managing.shared.copy()",
+        2,
+        "forks, so each rank imports managing itself",
+        files={"site-packages/managing.py": "import multiprocessing; shared = multiprocessing.Manager().dict(a=1)"},
     ),
     case(
         "a library's folder that it removes at exit",

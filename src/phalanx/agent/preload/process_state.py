@@ -105,7 +105,8 @@ class ProcessState:
             is_read = stat.S_ISREG(about.st_mode) and _flags(fd) & os.O_ACCMODE == os.O_RDONLY
             is_safe = is_read or stat.S_ISDIR(about.st_mode) or _name(fd) in _SAFE_DEVICES
             if not is_safe and (about.st_dev, about.st_ino) not in self._inherited:
-                return f"keeps {_name(fd).partition(':[')[0] or 'a file'} open".replace(" socket", " a socket")
+                kinds = {stat.S_IFSOCK: "a socket", stat.S_IFIFO: "a pipe"}
+                return f"keeps {kinds.get(stat.S_IFMT(about.st_mode)) or _name(fd) or 'a file'} open"
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
             if b" rw-s " in maps.read():
                 return "creates shared memory"

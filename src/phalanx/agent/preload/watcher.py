@@ -26,14 +26,11 @@ from phalanx.record.files import Json
 _MOST_TRACED_EVENTS = 1_000_000
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _FREQUENT_EVENTS = {
-    "builtins.id",
-    "object.__getattr__",
-    "object.__setattr__",
-    "sys._getframe",
-    "sys._getframemodulename",
+    *("builtins.id", "object.__getattr__", "object.__setattr__", "compile", "import", "marshal.loads"),
+    *("sys._getframe", "sys._getframemodulename", "sys.settrace", "sys.setprofile"),
 }
-_FREQUENT_EVENTS |= {"compile", "import", "marshal.loads", "sys.settrace", "sys.setprofile"}
 _FRAMES_OF_THE_AUDIT_HOOK = 4
+"""From `_on_file_event` out to `_filter_audit_event`. The next frame is the one that raised the event."""
 _KNOWN_MODULES = {*generators.MODULES, *known_libraries.RANK_READERS}
 _MAIN_THREAD = threading.get_ident()
 _STARTS_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
@@ -305,6 +302,8 @@ class Watcher:
                 self._listener.blocked(self.unknown[name], f"sets {name}")
         elif event in _STARTS_THREAD:
             self._on_new_thread()
+        elif event == "os.fork":  # The child would run on under these hooks.
+            self._listener.blocked(Need.PROCESS, "forks")
         elif event == "ctypes.dlsym" and args[1] == "cuInit":
             self._listener.blocked(Need.NO_FORK, STARTS_CUDA)
         elif event == "open" or event.startswith(("os.", "shutil.", "tempfile.", "sqlite3.")):
