@@ -8,9 +8,11 @@ and starts again with a new store.
 import contextlib
 import os
 import re
+import time
 from types import ModuleType
 from typing import Any
 
+_MOST_RETRIES = 50
 _SERVER_HAS_GONE = re.compile(r"reset by peer|Broken pipe|Connection was likely closed|failed to recv", re.IGNORECASE)
 
 
@@ -38,12 +40,15 @@ def install(c10d: ModuleType) -> None:
         forming.clear()
         if not url.startswith(("env:", "tcp:")):
             return rendezvous(url, *args, **kwargs)
-        try:
-            return iter([join(url, *args, **kwargs)])
-        except RuntimeError as error:
-            if not _SERVER_HAS_GONE.search(str(error)):
-                raise
-        # That server was in rank 0's previous process, as in `python first.py && python second.py`.
+        for _ in range(_MOST_RETRIES):
+            try:
+                return iter([join(url, *args, **kwargs)])
+            except RuntimeError as error:
+                if not _SERVER_HAS_GONE.search(str(error)):
+                    raise
+            # That server was in rank 0's previous process, as in `python first.py && python second.py`.
+            # While that process exits, it may still accept connections and reset them.
+            time.sleep(0.1)
         return iter([join(url, *args, **kwargs)])
 
     def update_and_count(group: Any) -> None:
