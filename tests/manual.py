@@ -8,7 +8,7 @@ import subprocess
 from dashboard import serving
 from harness import ROOT
 
-PAGES = {page.stem: page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {page.stem: page for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md"))}
 ON_CLUSTERS = {"README", "slurm", "ssh", "python", "launchers", "kubernetes", "ray", "lepton"}
 TRAIN = """
     import torch

@@ -1,4 +1,4 @@
-"""Writes the tables of a job's options into docs/reference.md, from their declarations.
+"""Writes the tables of a job's options into docs/reference/commands.md, from their declarations.
 
 python tests/reference.py
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 from phalanx.job.declaration import declared
 from phalanx.job.options import GROUPS
 
-PAGE = Path(__file__).parents[1] / "docs/reference.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/commands.md"
 _TABLES = re.compile(r"(?<=<!-- Written by tests/reference.py -->\n).*(?=<!-- End -->)", re.DOTALL)
 
 

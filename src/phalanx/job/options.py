@@ -1,7 +1,7 @@
 """The options of a job that belong to no backend. To add one, declare it here, with its help below it.
 
 Its flag, its key in a job file, its field in `JobSpec` and its executors' parameter follow from that.
-`python tests/reference.py` then gives it a row in docs/reference.md, in the table that its class's docstring heads.
+`python tests/reference.py` then gives it a row in docs/reference/options.md, under its class's docstring.
 """
 
 from typing import Literal
@@ -69,7 +69,7 @@ class Basics(OptionGroup):
 
 
 class Software(OptionGroup):
-    """Its [software](slurm.md#environments), [secrets, mounts and container](storage.md)"""
+    """Its [software](../how-to/slurm.md#environments), [secrets, mounts and container](../how-to/storage.md)"""
 
     setup: str | None = option("COMMAND", TARGET, label="Set-up", read=checks.lines)
     """Run once a node, node 0 first. Its exports reach the ranks."""
@@ -153,7 +153,7 @@ class Limits(OptionGroup):
 
 
 class Notices(OptionGroup):
-    """[Notices](notices.md) of a start after a queue, a restart, a hang and the end"""
+    """[Notices](../how-to/notices.md) of a start after a queue, a restart, a hang and the end"""
 
     notify: str | None = option("URL|secret:NAME", TARGET, label="Notify", for_nodes=True, check=checks.notice_url)
     """Post them as JSON to this URL, such as a Slack or Mattermost webhook."""

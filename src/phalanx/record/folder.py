@@ -1,4 +1,4 @@
-"""Every path in a run folder. docs/run-folder.md describes what the files hold."""
+"""Every path in a run folder. docs/internals/run-folder.md describes what the files hold."""
 
 import contextlib
 import errno

@@ -66,7 +66,7 @@ def _patches(given: Any) -> list[dict[str, Any]]:
 
 
 class KubernetesOptions(OptionGroup):
-    """[Kubernetes'](kubernetes.md#what-is-asked-for)"""
+    """[Kubernetes'](../how-to/kubernetes.md#what-is-asked-for)"""
 
     node_group: str | None = option(
         "NAME|LABEL=VALUE", SHAPE, label="Node group", names_a_pool=True, read=one_line, also_on="lepton"

@@ -13,7 +13,7 @@ def _sbatch_options(lines: list[str]) -> list[str]:
 
 
 class SlurmOptions(OptionGroup):
-    """[Slurm's](slurm.md#what-is-asked-for)"""
+    """[Slurm's](../how-to/slurm.md#what-is-asked-for)"""
 
     partition: str | None = option("NAME", SHAPE, alias="-p", label="Node group", names_a_pool=True, read=one_line)
     """Slurm's partition."""

@@ -46,7 +46,8 @@ MOST_HOSTS = 64
 _RESTART_EVERY = 20.0
 _HOW_TO_SHARE = (
     "Give --run-root a folder that all hosts have at the same path, such as a shared home or the provider's network "
-    "file system. If there is none, export one host's folder by NFS and mount it on the others: docs/ssh.md shows how."
+    "file system. If there is none, export one host's folder by NFS and mount it on the others: "
+    "docs/how-to/ssh.md shows how."
 )
 _WITHOUT_PASSWORD = "It must need no password: `ssh-copy-id` sets that up."
 
