@@ -11,6 +11,8 @@ import reference
 from harness import ROOT
 from manual import blocks
 
+from phalanx.job.options import OPTIONS
+
 WARM_UP = blocks("architecture", "python")[0].splitlines()[0]
 LICENCES = 'licences: list[str] = option("NAME", TARGET, adds=True)'
 SETTING = 'certificate: str | None = option("FILE")'
@@ -57,7 +59,7 @@ def test_a_declaration_gives_an_option_its_flag_key_parameter_field_and_row_and_
 
     form = python(user, "from phalanx.web import create; print(create.list_fields().body.decode())")
     assert json.loads(form)["warm_up"]["label"] == "Warm-up"
-    page = python(user, "import reference; print(reference.current_page())")
+    page = python(user, "import reference; print(*reference.current_pages().values())")
     assert "| `warm_up` | `--warm-up TIME` | Wait first. |" in page
 
 
@@ -91,7 +93,18 @@ def test_an_option_must_say_whether_a_resume_may_change_it(user, declare):
 
 
 def test_the_reference_is_current():
-    assert reference.PAGE.read_text() == reference.current_page(), "run `python tests/reference.py`"
+    for page, text in reference.current_pages().items():
+        assert page.read_text() == text, "run `python tests/reference.py`"
+
+
+def test_help_lists_the_common_options_first_and_every_other_once(user):
+    shown = user.phalanx("run", "--help").stdout
+    common = shown.partition("Common options:\n")[2].partition("\n\n")[0]
+    assert re.findall(r"^  (--[\w-]+)", common, re.MULTILINE)[:3] == ["--on", "--nodes", "--gpus-per-node"]
+    assert shown.index("Common options:") < shown.index("Restarts and timeouts:") < shown.index("Slurm:")
+    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+(?:, --[\w-]+)?)", shown, re.MULTILINE)
+    flags = ", ".join(listed).split(", ")
+    assert [key for key, option in OPTIONS.items() if option.commands and flags.count(option.flag) != 1] == []
 
 
 def test_flags_need_no_pydantic_and_reading_runs_needs_no_declaration(user):

@@ -27,7 +27,8 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_reference_has_every_command_and_key():
-    cells = " ".join(re.findall(r"^\| (`.*?) \|", PAGES["commands"].read_text(), re.MULTILINE))
+    pages = PAGES["commands"].read_text() + PAGES["options"].read_text()
+    cells = " ".join(re.findall(r"^(?:\| `.*? \||## .*)", pages, re.MULTILINE))
     names = {*JobSpec.model_fields, *CLI.commands}
     names |= {name for group in CLI.commands.values() for name in getattr(group, "commands", ())}
     assert names - set(re.findall(r"\w+", cells)) == set()
@@ -43,7 +44,7 @@ def test_every_command_line_parses():
 
 def test_no_page_has_examples_that_no_test_follows():
     with_examples = {page for page in PAGES if blocks(page, "(?:sh|python|yaml)")}
-    followed_here = {"moving", "commands", "storage", "train", "dashboard", "gpus", "architecture", "hydra", "elastic"}
+    followed_here = {"moving", "options", "storage", "train", "dashboard", "gpus", "architecture", "hydra", "elastic"}
     followed_here.add("notices")  # In test_notices.py, which has a server.
     followed_here.add("runs")  # By test_managing_runs.py.
     assert with_examples == ON_CLUSTERS | followed_here
@@ -54,7 +55,7 @@ def test_moving_and_the_job_file(user):
     user.write("train.py", TRAIN)
     user.write("download.py", "")
     assert "succeeded" in follow(user, commands("moving"))
-    (job_file,) = blocks("commands", "yaml", {"/datasets/mnist": user.folder, "gpus_per_node: 8": "cpu: true"})
+    (job_file,) = blocks("options", "yaml", {"/datasets/mnist": user.folder, "gpus_per_node: 8": "cpu: true"})
     assert user.run(user.write("job.yaml", job_file)).status()["name"] == "mnist"
 
 

@@ -17,7 +17,7 @@ def debug(
         int | None, typer.Option(metavar="R", help="Which rank. Default: each that waits, in turn.")
     ] = None,
 ) -> None:
-    """Attach to a rank that waits at a breakpoint. Ctrl-D detaches, and the rank waits on."""
+    """Attach to a rank that waits at a breakpoint. Ctrl-D detaches, and the rank keeps waiting."""
     from phalanx.console import attaching
     from phalanx.console.printer import LogPrinter, follow
     from phalanx.console.report import headline

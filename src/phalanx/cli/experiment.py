@@ -41,7 +41,7 @@ def ls(as_json: options.AsJson = False) -> None:
 def status(
     name: _Name = "last", metric: options.Metric = None, mode: options.Mode = None, as_json: options.AsJson = False
 ) -> None:
-    """Print its tasks, ranked by a metric."""
+    """Print an experiment's tasks, ranked by a metric."""
     from phalanx.experiment import catalog, ranking
 
     rows = _find(name).ranking(metric, mode)
@@ -53,13 +53,13 @@ def status(
 
 @app.command()
 def wait(name: _Name = "last") -> None:
-    """Wait for all its tasks. Exits with 1 unless all succeeded."""
+    """Wait for all of an experiment's tasks. Exits with 1 unless all succeeded."""
     raise typer.Exit(0 if _find(name).wait() else 1)
 
 
 @app.command()
 def cancel(name: _Name) -> None:
-    """Stop all its tasks, and wait for them."""
+    """Stop all of an experiment's tasks, and wait for them."""
     experiment = _find(name)
     experiment.cancel()
     experiment.wait()
@@ -67,7 +67,7 @@ def cancel(name: _Name) -> None:
 
 @app.command()
 def rm(name: _Name) -> None:
-    """Delete it with all its runs."""
+    """Delete an experiment with all its runs."""
     from phalanx.experiment import catalog
 
     if len(catalog.titled(name)) > 1:

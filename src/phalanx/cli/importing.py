@@ -12,7 +12,7 @@ from phalanx.record.files import Json
 
 
 def import_script(
-    words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A batch script, as in train.sbatch.")],
+    words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]", help="A batch script, as in train.sbatch.")],
     nodes: Annotated[str | None, typer.Option(metavar="N|MIN:MAX", help="For a script that does not say.")] = None,
     as_json: options.AsJson = False,
 ) -> None:

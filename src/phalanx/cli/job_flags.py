@@ -5,9 +5,33 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
-from phalanx.job.declaration import Option
-from phalanx.job.options import OPTIONS
+from phalanx.job.declaration import Option, declared
+from phalanx.job.options import GROUPS, OPTIONS
+
+_MOST_USED = (
+    *("on", "nodes", "gpus_per_node", "procs_per_node", "max_restarts", "time", "checkpoint_every", "rehearse"),
+    *("env", "links", "name", "update_code", "detach", "dry_run"),
+)
+
+
+class SectionedCommand(TyperCommand):
+    """A command whose help lists the most used options first, and then the job's other options by topic."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        parameters = self.get_params(ctx)
+        rows = {each.name: row for each in parameters if (row := each.get_help_record(ctx))}
+        sections = {
+            "Arguments": [each.name for each in parameters if each.param_type_name == "argument"],
+            "Common options": _MOST_USED,
+            **{str(group.__doc__): list(declared(group)) for group in GROUPS},
+            "Other options": list(rows),
+        }
+        for title, names in sections.items():
+            if listed := [rows.pop(name) for name in names if name in rows]:
+                with formatter.section(title):
+                    formatter.write_dl(listed)
 
 
 def of_command(name: str) -> list[Option]:

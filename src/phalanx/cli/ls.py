@@ -24,9 +24,7 @@ def ls(
     names: options.Names = None,
     older_than: options.OlderThan = None,
     newer_than: options.NewerThan = None,
-    with_disk: Annotated[
-        bool, typer.Option("--disk", help="Measure what each takes on disk, wherever it lies.")
-    ] = False,
+    with_disk: Annotated[bool, typer.Option("--disk", help="Measure each run's disk use, on clusters too.")] = False,
     show_all: Annotated[
         bool, typer.Option("--all", "-a", help=f"List all runs, not just the newest {_SHOWN}.")
     ] = False,

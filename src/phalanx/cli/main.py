@@ -47,6 +47,10 @@ def create_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
         if name == "run":
             settings = {"allow_interspersed_args": False}
             app.command(cls=module.RunCommand, context_settings=settings, no_args_is_help=True)(module.run)
+        elif name == "resume":
+            from phalanx.cli.job_flags import SectionedCommand
+
+            app.command(cls=SectionedCommand)(module.resume)
         elif name == "import":
             app.command(name, context_settings={"ignore_unknown_options": True})(module.import_script)
         elif hasattr(module, "app"):

@@ -24,7 +24,9 @@ from phalanx.runs.metrics import Report, csv_lines, read, reporting_ranks
 
 def metrics(
     run: options.RunName = "last",
-    rank: Annotated[int | None, typer.Option(metavar="R", help="Default: the lowest; in exports, all.")] = None,
+    rank: Annotated[
+        int | None, typer.Option(metavar="R", help="Only this rank. Default: the lowest; in exports, all.")
+    ] = None,
     plot: Annotated[list[str] | None, typer.Option(metavar="NAME", help="What to plot. Repeatable.")] = None,
     tail: Annotated[int, typer.Option("--tail", "-n", metavar="N", min=0, help="Rows in the table.")] = 10,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print every report as CSV.")] = False,

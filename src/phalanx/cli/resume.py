@@ -16,21 +16,20 @@ def resume(
     ] = None,
     unset: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="OPTION", help="Drop one that the run has, as in time, env=DEBUG, mount=/data or arguments."
-        ),
+        typer.Option(metavar="OPTION", help="Drop an option, such as time, env=DEBUG, mount=/data or arguments."),
     ] = None,
     update_code: Annotated[
-        bool, typer.Option("--update-code", help="Take in your edits to the folder that the run came from.")
+        bool, typer.Option("--update-code", help="Copy your edits since the run began into its work folder.")
     ] = False,
     detach: options.Detach = False,
     dry_run: options.DryRun = False,
     as_json: options.AsJson = False,
     **flags: Any,
 ) -> None:
-    """Go on with a stopped run, under the same id, work folder and code. Budgets and --time start afresh.
+    """Start a stopped run again, with the same id, work folder and code.
 
-    With another --nodes, it also takes over a run that has run before and now waits for nodes.
+    The counts of restarts and --time start from zero. With a different --nodes, you can also resume a run that has
+    trained before and is now waiting for nodes.
     """
     from phalanx.cli.launching import launch
     from phalanx.runs.find import find

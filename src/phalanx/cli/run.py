@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from phalanx.cli import job_flags, options
 from phalanx.compat.sbatch import is_batch_script
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from phalanx.job.spec import JobSpec
 
 
-class RunCommand(TyperCommand):
+class RunCommand(job_flags.SectionedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """What follows a script is the script's. But options may follow a job file or a batch script."""
         words = self.make_parser(ctx).parse_args(list(args))[0].get("words")
@@ -28,7 +27,7 @@ class RunCommand(TyperCommand):
 def run(
     words: Annotated[
         list[str],
-        typer.Argument(metavar="SCRIPT [ARGS]...", help="train.py, -m MODULE, job.yaml, train.sbatch, or -- COMMAND."),
+        typer.Argument(metavar="SCRIPT [ARGS]", help="train.py, -m MODULE, job.yaml, train.sbatch, or -- COMMAND."),
     ],
     module: Annotated[bool, typer.Option("--module", "-m", help="Run a module, as `python -m` does.")] = False,
     detach: options.Detach = False,
@@ -36,16 +35,20 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON; logs go to stderr.")] = False,
     sweep: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=A,B", help="One run for each value, as {NAME} or else --NAME=A. Repeatable."),
+        typer.Option(metavar="NAME=A,B", help="Start a run per value, passed as {NAME} or --NAME=A. Repeatable."),
     ] = None,
     metric: options.Metric = None,
     mode: options.Mode = None,
-    parallel: Annotated[int | None, typer.Option(metavar="N", help="How many of a sweep's runs at a time.")] = None,
+    parallel: Annotated[int | None, typer.Option(metavar="N", help="How many runs of a sweep at once.")] = None,
     **flags: Any,
 ) -> None:
     """Start a job, follow its logs, and exit with its code.
 
-    Options go before the script, as with torchrun. The current folder is frozen, and ranks start in a copy of it.
+    Options go before the script, as with torchrun. The ranks start in a copy of the current folder.
+
+    \b
+      phalanx run --nodes 2 --procs-per-node 2 --max-restarts 3 train.py --epochs 5
+      phalanx run --on slurm --nodes 2 --gpus-per-node 8 --time 12h train.py
     """
     from phalanx.cli import experiment
     from phalanx.cli.launching import launch, launch_sweep

@@ -11,7 +11,7 @@ from phalanx.errors import PhalanxError
 from phalanx.storage import secrets
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Keep tokens and keys for jobs to use by name.")
-_Name = Annotated[str, typer.Argument(metavar="NAME")]
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="The secret's name.")]
 
 
 @app.command("set", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

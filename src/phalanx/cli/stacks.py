@@ -5,7 +5,7 @@ from phalanx.runs.find import find
 
 
 def stacks(run: options.RunName = "last", as_json: options.AsJson = False) -> None:
-    """Show where every rank of a live run is, with like stacks grouped."""
+    """Show where every rank of a live run is, with equal stacks grouped."""
     with find(run).reporting_removal() as found:
         answer = found.stacks()
     if as_json:

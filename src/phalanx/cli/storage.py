@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from phalanx.storage.area import Area, Entry, Progress, Transfer
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="A target's files, for jobs to --mount.")
-_On = Annotated[str, typer.Option(metavar="TARGET", help="Whose storage.")]
+_On = Annotated[str, typer.Option(metavar="TARGET", help="The target whose storage to use.")]
 _Path = Annotated[str, typer.Argument(metavar="PATH", help="From the storage's root, as in /demo.")]
 
 
 @app.command()
 def upload(
-    source: Annotated[Path, typer.Argument(metavar="FILE|DIR")],
+    source: Annotated[Path, typer.Argument(metavar="FILE|DIR", help="What to copy from this machine.")],
     path: Annotated[str | None, typer.Argument(metavar="[PATH]", help="With a final slash, the folder for it.")] = None,
     on: _On = "local",
 ) -> None:

@@ -20,7 +20,7 @@ from phalanx.record.files import Json
 from phalanx.record.words import duration
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Save, list and try places to run.")
-_Name = Annotated[str, typer.Argument(metavar="NAME")]
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="The target's name.")]
 _SETTINGS = {key: option for own in SETTINGS.values() for key, option in own.items()}
 _FOR_A_CHECK = ("gpus_per_node", "partition", "account", "modules", "environment", "image", "notify")
 
@@ -29,9 +29,7 @@ _FOR_A_CHECK = ("gpus_per_node", "partition", "account", "modules", "environment
 @job_flags.add([*_SETTINGS.values(), *job_flags.of_command("target add")])
 def add(
     target: _Name,
-    backend: Annotated[
-        str, typer.Option(metavar="slurm|ssh|kubernetes|ray|lepton|local", help="What places the nodes.")
-    ],
+    backend: Annotated[str, typer.Option(metavar="slurm|ssh|kubernetes|ray|lepton|local", help="The kind of cluster.")],
     host: Annotated[str | None, typer.Option(metavar="ALIAS", help="The login host, as ssh knows it.")] = None,
     setting: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="For a backend of another package. Repeatable.")
@@ -48,7 +46,7 @@ def add(
     force: Annotated[bool, typer.Option("--force", "-f", help="Replace a target of this name.")] = False,
     **flags: Any,
 ) -> None:
-    """Save a place to run. The job's options that are given here become its defaults."""
+    """Save a cluster under a name, for `run --on`. Job options that you give here become its defaults."""
     targets.require_name(target)
     defaults = _keys_given(flags)
     settings = _settings_given(flags, backend, setting or [])
@@ -64,7 +62,7 @@ def add(
 @app.command("shape")
 @job_flags.add(job_flags.of_command("target shape"))
 def save_shape(
-    target: Annotated[str, typer.Argument(metavar="TARGET")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="The target's name.")],
     label: _Name,
     remove: Annotated[bool, typer.Option("--remove", help="Forget the shape.")] = False,
     **flags: Any,
@@ -81,7 +79,10 @@ def save_shape(
 
 
 @app.command()
-def ls(target: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None, as_json: options.AsJson = False) -> None:
+def ls(
+    target: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this target.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
     """List targets with their partitions, free nodes and GPUs."""
     listed = []
     for name in [target] if target else targets.usable_names():

@@ -33,21 +33,23 @@ class Basics(OptionGroup):
     command: str | list[str] = option(
         default=..., commands=(), label="Command", read=checks.command, fixed="its outputs are that program's"
     )
-    """A line, or a list of words."""
-    name: str | None = option(label="Name", check=checks.run_name, fixed="other commands find the run by its name")
-    """A name for the run. Default: the script's."""
+    """What to run, as a shell line or a list of words."""
+    name: str | None = option(
+        "NAME", label="Name", check=checks.run_name, fixed="other commands find the run by its name"
+    )
+    """A name for the run. Default: the script's name."""
     on: str = option("TARGET", default="local", label="Target", fixed="its work folder lies on its target")
-    """Where to run. Default: local."""
+    """Where to run: local, slurm, allocation, or a saved target. Default: local."""
     code: str | None = option(
         "SOURCE", label="Code", check=checks.code_source, fixed="--update-code fetches only the source that it has"
     )
-    """In place of this folder: GIT_URL[#REF], storage:/FOLDER, run:ID or none."""
+    """Take the code from GIT_URL[#REF], storage:/FOLDER, run:ID or none, instead of this folder."""
     in_place: bool = option(fixed="its ranks would start in another folder, without their outputs")
     """Start the ranks in this folder itself, with no frozen copy."""
     nodes: str | int = option("N|MIN:MAX", RESUME, default=1, alias="--nnodes", label="Workers", read=checks.node_count)
-    """Number of nodes. With a range, the run goes on with those that it has. Default: 1."""
+    """Number of nodes. With a range, the run continues on fewer nodes when it loses some. Default: 1."""
     spares: int = option("N", RESUME, default=0, label="Spares", check=between(0, checks.MOST_NODES))
-    """Hold this many more nodes, ready to take a lost one's place."""
+    """Hold this many extra nodes, to replace lost nodes at once."""
     procs_per_node: int | None = option(
         "P",
         (*RESUME, "target shape"),
@@ -55,28 +57,28 @@ class Basics(OptionGroup):
         label="Ranks on each",
         check=between(1, _MOST_PER_NODE),
     )
-    """Ranks on each node. Default: one a GPU, else 1."""
+    """Ranks on each node. Default: one per GPU, or 1 without GPUs."""
     gpus_per_node: int | None = option("G", SHAPE, label="GPUs on each", check=between(0, _MOST_PER_NODE))
-    """GPUs for each node. Default: an equal share."""
+    """GPUs for each node. Default: none on a cluster, and an equal share of this machine's on local."""
     cpu: bool = option(commands=RESUME, alias=" /--no-cpu")
-    """Hide all GPUs, and keep the job's shape."""
+    """Hide all GPUs, and keep the numbers of nodes and ranks."""
     rehearse: bool = option(commands=RESUME, alias=" /--no-rehearse", label="Rehearsal")
     """Run a CUDA script on CPUs and gloo. Implies --cpu."""
     launcher: Literal["torch", "node", "torchrun", "ray", "mpi", "tensorflow"] = option(
         "NAME", default="torch", label="Launcher", fixed="its command was written for the launcher that it has"
     )
-    """torch (once a rank; the default), node (once a node), torchrun, ray, mpi or tensorflow."""
+    """One of torch (a process per rank; the default), node (one per node), torchrun, ray, mpi or tensorflow."""
 
 
 class Software(OptionGroup):
-    """Its [software](../how-to/slurm.md#environments), [secrets, mounts and container](../how-to/storage.md)"""
+    """Software, files and secrets"""
 
     setup: str | None = option("COMMAND", TARGET, label="Set-up", read=checks.lines)
-    """Run once a node, node 0 first. Its exports reach the ranks."""
+    """Run this on each node before the ranks, node 0 first. The ranks get the variables that it exports."""
     on_success: str | None = option("COMMAND", RESUME, read=checks.lines)
-    """Run once, on node 0, after all ranks succeed. Its failure fails the run."""
+    """Run this once, on node 0, after all ranks succeed. If it fails, the run fails."""
     modules: list[str] = option("NAME", TARGET, check=checks.modules, joins_defaults=True)
-    """Load this module first. Repeatable."""
+    """Run `module load NAME` on each node first. Repeatable."""
     environment: str | None = option(
         "NAME|PREFIX", TARGET, label="Environment", cancels=("requirements",), cancels_defaults=("image",)
     )
@@ -84,27 +86,27 @@ class Software(OptionGroup):
     requirements: str | None = option("FILE", RESUME, cancels=("environment",), cancels_defaults=("image",))
     """Build the environment from requirements.txt or a conda file."""
     slurm_variables: bool = option(commands=RESUME, alias=" /--no-slurm-variables")
-    """Give ranks the SLURM_ variables of srun's tasks."""
+    """Set the SLURM_ variables that srun would set, on any target."""
     lepton_env: bool = option(commands=RESUME, alias=" /--no-lepton-env")
-    """Give nodes the LEPTON_ variables and host names."""
+    """Set Lepton's LEPTON_ variables and host names, on any target."""
     as_is: bool = option(fixed="a batch script that goes to sbatch untouched cannot be resumed")
     """Hand a batch script to sbatch untouched."""
     preload: list[str] = option("MODULE", RESUME)
-    """Import this once a node, after the script's own top imports."""
+    """Also import this module before the ranks are forked. Repeatable."""
     no_preload: bool = option(commands=RESUME, alias=" /--warm-start", cancels=("preload",))
-    """Start every rank cold."""
+    """Start each rank as a new Python process, instead of forking it after the imports."""
     no_hooks: bool = option(commands=RESUME, alias=" /--hooks", for_nodes=True, cancels=("checkpoint_every",))
-    """Leave Lightning, Trainer, TensorBoard, wandb and Hydra untouched."""
+    """Turn off the hooks in Lightning, Trainer, TensorBoard, wandb and Hydra."""
     env: dict[str, str] = option("K=V", SHAPE, alias="-e", label="Variables", check=checks.variables, adds=True)
-    """Set a variable. Repeatable."""
+    """Set an environment variable. Repeatable."""
     links: list[str] = option("PATH[=SOURCE]", RESUME, label="Links", check=checks.links, adds=True)
-    """Link a path in, instead of copying it."""
+    """Let the job use this path where it is, instead of a copy. Repeatable."""
     datasets: dict[str, str] = option("NAME=LOCATION", RESUME, adds=True)
-    """Name Parquet files, for get_dataset_shard. Repeatable."""
+    """Name Parquet files for phalanx.train.get_dataset_shard. Repeatable."""
     secrets: list[str] = option(
         "[VARIABLE=]NAME", TARGET, label="Secrets", read=checks.entries, check=checks.secrets, adds=True
     )
-    """Give the job a saved secret as a variable. Repeatable."""
+    """Give the job a saved secret as an environment variable. Repeatable."""
     mounts: list[str] = option(
         "SOURCE:PATH[:ro]",
         TARGET,
@@ -114,55 +116,55 @@ class Software(OptionGroup):
         joins_defaults=True,
         entry_name=checks.mount_path,
     )
-    """Show a storage folder, host:FOLDER or pvc:CLAIM at PATH."""
+    """Mount a storage folder, host:FOLDER or pvc:CLAIM at PATH. Repeatable."""
     image: str | None = option(
         "IMAGE", TARGET, label="Image", check=checks.image, cancels_defaults=("environment", "requirements")
     )
-    """Run in this container image. It needs only Python."""
+    """Run in this container image. Phalanx needs only Python in it."""
     image_pull_secret: str | None = option("NAME", TARGET)
-    """A saved USER:PASSWORD for its registry, or Kubernetes' own."""
+    """A saved secret with the registry's USER:PASSWORD, or the name of a Kubernetes pull secret."""
     shm_size: str | None = option("SIZE", SHAPE, check=checks.memory)
     """The limit of a container's /dev/shm. Default: 64G."""
 
 
 class Limits(OptionGroup):
-    """[When it goes wrong](failures.md)"""
+    """Restarts and timeouts"""
 
     max_restarts: int = option("N", RESUME, default=0, label="Restarts after a failure", check=between(0))
-    """Restarts after the job's own failures. Default: 0."""
+    """How often to restart after an exception, a kill or a hang. Default: 0."""
     max_preemptions: int = option("N", RESUME, default=10, check=between(0))
-    """Restarts after preemption or a lost node. Default: 10."""
+    """How often to restart after a preemption or a lost node. Default: 10."""
     grace: float = time_option(TARGET, default=60, check=between(0))
-    """Time between SIGTERM and SIGKILL. Default: 60s."""
+    """How long ranks have to save and exit, between SIGTERM and SIGKILL. Default: 60s."""
     stop_signal: str | None = option("NAME", RESUME, for_nodes=True, check=checks.stop_signal)
-    """What ranks get when their nodes or their time run out, as in USR1. Default: TERM."""
+    """The signal that ranks get at a preemption or a time limit, such as USR1. Default: TERM."""
     checkpoint_every: float | None = time_option(RESUME, for_nodes=True, label="Checkpoint every")
-    """Save and resume an unchanged Lightning or Trainer script, as in 10m."""
+    """Save a Lightning or Trainer script this often, such as 10m, and resume it after a restart."""
     time: float | None = time_option(RESUME, label="Time limit", read=checks.time_limit)
     """Limit on the run's total time, as in 3d or 2:00:00."""
     hang_timeout: float | None = time_option(RESUME, label="Hang timeout")
     """Fail after this long with no progress."""
     hang_warning: float = time_option(RESUME, default=300)
-    """Record stacks after this much quiet. Default: 5m."""
+    """Warn, and record all ranks' stacks, after this long with no progress. Default: 5m."""
     startup_timeout: float | None = time_option(RESUME)
-    """Time before the first step that is never a hang. Default: 3 hang timeouts, at least 30s."""
+    """The hang timeout until the first step. Default: 3 times --hang-timeout, and at least 30s."""
     join_timeout: float = time_option(RESUME, default=300)
-    """Time for all nodes to join. Default: 5m."""
+    """How long to wait for all nodes to join. Default: 5m."""
     heartbeat_timeout: float | None = time_option(RESUME, check=between(1))
-    """Silence that makes a node lost. Default: 60s, locally 15s."""
+    """Count a node as lost after it is silent this long. Default: 60s, or 15s on local."""
 
 
 class Notices(OptionGroup):
-    """[Notices](../how-to/notices.md) of a start after a queue, a restart, a hang and the end"""
+    """Notices"""
 
     notify: str | None = option("URL|secret:NAME", TARGET, label="Notify", for_nodes=True, check=checks.notice_url)
-    """Post them as JSON to this URL, such as a Slack or Mattermost webhook."""
+    """Post starts, restarts, hangs and the end to this URL, such as a Slack or Mattermost webhook."""
     notify_command: str | None = option("COMMAND", TARGET, for_nodes=True, read=checks.lines)
-    """Run this for each, on a node, with the JSON as its input."""
+    """Run this on a node for each notice, with the notice's JSON on stdin."""
 
 
 class Hardware(OptionGroup):
-    """What a cluster's node is made of"""
+    """Hardware"""
 
     cpus_per_proc: int | None = option("N", SHAPE, check=between(1, _MOST_PER_NODE * 16))
     """CPUs for each rank. Default: 1, or up to 8 for each GPU."""
@@ -171,7 +173,7 @@ class Hardware(OptionGroup):
     memory: str | None = option("SIZE", SHAPE, alias="--mem", check=checks.memory)
     """Memory for each node, as in 64G, or all."""
     shape: str | None = option("NAME", TARGET, label="Shape", read=one_line)
-    """A kind of node that `target shape` has saved, or Lepton's."""
+    """A kind of node that `target shape` has saved, or a resource shape of Lepton."""
 
 
 class AllOptions(LeptonOptions, KubernetesOptions, SlurmOptions, Hardware, Notices, Limits, Software, Basics):

@@ -9,7 +9,7 @@ from phalanx.job.spec import BadValues, JobSpec, build, checked_keys, with_flags
 
 
 def test_an_options_help_is_the_docstring_below_it():
-    assert OPTIONS["procs_per_node"].help == "Ranks on each node. Default: one a GPU, else 1."
+    assert OPTIONS["procs_per_node"].help == "Ranks on each node. Default: one per GPU, or 1 without GPUs."
     assert OPTIONS["qos"].help == "Slurm's QOS."
 
 

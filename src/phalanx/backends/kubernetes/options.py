@@ -66,7 +66,7 @@ def _patches(given: Any) -> list[dict[str, Any]]:
 
 
 class KubernetesOptions(OptionGroup):
-    """[Kubernetes'](../how-to/kubernetes.md#what-is-asked-for)"""
+    """Kubernetes"""
 
     node_group: str | None = option(
         "NAME|LABEL=VALUE", SHAPE, label="Node group", names_a_pool=True, read=one_line, also_on="lepton"
@@ -87,9 +87,9 @@ class KubernetesOptions(OptionGroup):
     tolerations: list[str] = option("KEY[=VALUE][:EFFECT]", SHAPE, check=_taints, adds=True, joins_defaults=True)
     """Kubernetes: a taint to tolerate."""
     resources: dict[str, str] = option("NAME=AMOUNT", SHAPE, check=_amounts, adds=True, also_on="ray")
-    """Kubernetes and Ray: more for each node, as in rdma/hca=1."""
+    """Kubernetes and Ray: an extra resource for each node, such as rdma/hca=1."""
     pod_patch: list[dict[str, Any]] = option("FILE|YAML", SHAPE, read=_patches, adds=True)
-    """Kubernetes: merged into the pod template."""
+    """Kubernetes: a patch to merge into the pod template."""
 
 
 class KubernetesSettings(OptionGroup):

@@ -4,7 +4,7 @@ from phalanx.job.declaration import TARGET, OptionGroup, option
 
 
 class LeptonOptions(OptionGroup):
-    """[Lepton's](../how-to/lepton.md)"""
+    """Lepton"""
 
     can_preempt: bool = option(commands=TARGET, alias=" /--no-can-preempt")
     """Lepton: it may displace other jobs."""

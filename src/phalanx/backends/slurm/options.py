@@ -13,7 +13,7 @@ def _sbatch_options(lines: list[str]) -> list[str]:
 
 
 class SlurmOptions(OptionGroup):
-    """[Slurm's](../how-to/slurm.md#what-is-asked-for)"""
+    """Slurm"""
 
     partition: str | None = option("NAME", SHAPE, alias="-p", label="Node group", names_a_pool=True, read=one_line)
     """Slurm's partition."""
@@ -26,11 +26,11 @@ class SlurmOptions(OptionGroup):
     reservation: str | None = option("NAME", TARGET, read=one_line, also_on="lepton")
     """Slurm's or Lepton's reservation."""
     exclude: str | None = option("NODES", TARGET, read=one_line)
-    """Slurm's nodes to stay off."""
+    """Slurm nodes to avoid."""
     gpu_request: Literal["gpus-per-node", "gres", "none"] | None = option("HOW", TARGET)
-    """How Slurm is asked for GPUs; none asks for whole nodes. Default: as the site takes it."""
+    """Ask for GPUs by gres or gpus-per-node, or by none for whole nodes. Default: what the site accepts."""
     allocation_time: float | None = time_option(TARGET, read=time_limit)
-    """Ask for this much at a time, then save and queue again."""
+    """Ask Slurm for this much time per allocation. At its end, the job saves and is queued again."""
     sbatch: list[str] = option("OPTION", SHAPE, check=_sbatch_options, adds=True, joins_defaults=True)
     """Any other sbatch option, as in --sbatch=--exclusive."""
 
