@@ -52,9 +52,9 @@ def test_slurm(reader):
     site = {"eos-login": laptop.host, "/scratch/me/runs": shlex.quote(str(laptop.run_root)), "torch-env": sys.prefix}
     lines = commands("slurm", NO_GPUS | site | {"--partition gpu": "--partition batch", "bond0": "eth0"})
     login.write("train.sbatch", "#!/bin/bash\n#SBATCH --nodes=2\nsrun python -c 'print(1)'\n")
-    follow(login, [lines[0], *lines[6:]])
+    follow(login, [lines[0], *lines[6:], *commands("environments", NO_GPUS | site), *commands("batch-scripts")])
     follow(laptop, lines[1:6])
-    assert (states(login), (laptop.project / "results/model.pt").exists()) == (["succeeded"] * 4, True)
+    assert (states(login), (laptop.project / "results/model.pt").exists()) == (["succeeded"] * 5, True)
 
 
 def test_the_python_api(reader):

@@ -149,7 +149,7 @@ def test_a_batch_script_with_only_its_launch_line_replaced(holder):
 
 def test_the_manuals_script(holder):
     holder.write("train.py", "open('model.pt', 'w')")
-    (script,) = blocks("slurm", "bash", {"--gpus-per-node=8": "--gpus-per-node=1"})
+    (script,) = blocks("salloc", "bash", {"--gpus-per-node=8": "--gpus-per-node=1"})
     assert "2 nodes x 1 rank, 1 GPU a node" in holder.output_at_end(holder.sbatch(script))
     assert (holder.project / "final.pt").exists()
 

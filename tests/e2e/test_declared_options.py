@@ -13,7 +13,7 @@ from manual import blocks
 
 from phalanx.job.options import OPTIONS
 
-WARM_UP = blocks("architecture", "python")[0].splitlines()[0]
+WARM_UP = blocks("extending", "python")[0].splitlines()[0]
 LICENCES = 'licences: list[str] = option("NAME", TARGET, adds=True)'
 SETTING = 'certificate: str | None = option("FILE")'
 

@@ -44,7 +44,7 @@ def test_every_command_line_parses():
 
 def test_no_page_has_examples_that_no_test_follows():
     with_examples = {page for page in PAGES if blocks(page, "(?:sh|python|yaml)")}
-    followed_here = {"moving", "options", "storage", "train", "dashboard", "gpus", "architecture", "hydra", "elastic"}
+    followed_here = {"moving", "options", "storage", "train", "dashboard", "gpus", "extending", "hydra", "elastic"}
     followed_here.add("notices")  # In test_notices.py, which has a server.
     followed_here.add("runs")  # By test_managing_runs.py.
     assert with_examples == ON_CLUSTERS | followed_here
