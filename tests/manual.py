@@ -11,6 +11,7 @@ from harness import ROOT
 PAGES = {page.stem: page for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md"))}
 ON_CLUSTERS = {"README", "slurm", "ssh", "python", "launchers", "kubernetes", "ray", "lepton"}
 ON_CLUSTERS |= {"environments", "batch-scripts"}
+ON_CLUSTERS.add("torchtrainer")
 TRAIN = """
     import torch
     from phalanx import train

@@ -62,7 +62,7 @@ def test_the_python_api(reader):
     user.add_target("eos")
     user.write("prepare.py", "")
     swaps = NO_GPUS | {"s3://bucket/train/": user.folder / "rows.parquet", "num_workers=16": "num_workers=2"}
-    experiment, trainer = blocks("python", "python", swaps)
+    (experiment,), (trainer,) = (blocks(page, "python", swaps) for page in ("python", "torchtrainer"))
     assert user.driver(f"def fit(lr):\n    return lr\n{experiment}print(value)").endswith("0.0003\n")
     assert user.driver(f"{LOOP}{trainer}print(result.return_value)").endswith("4\n")
     follow(user, commands("python"))

@@ -44,7 +44,8 @@ def test_every_command_line_parses():
 
 def test_no_page_has_examples_that_no_test_follows():
     with_examples = {page for page in PAGES if blocks(page, "(?:sh|python|yaml)")}
-    followed_here = {"moving", "options", "storage", "train", "dashboard", "gpus", "extending", "hydra", "elastic"}
+    followed_here = {"moving", "options", "storage", "dashboard", "gpus", "extending", "hydra", "elastic"}
+    followed_here |= {"checkpointer", "parquet", "http-api"}
     followed_here.add("notices")  # In test_notices.py, which has a server.
     followed_here.add("runs")  # By test_managing_runs.py.
     assert with_examples == ON_CLUSTERS | followed_here
@@ -78,10 +79,10 @@ optimizer = torch.optim.SGD(model.parameters())
 schedule, loss = torch.optim.lr_scheduler.StepLR(optimizer, 1), sum(len(batch["x"]) for batch in rows)
 loader = torch.utils.data.DataLoader([(0, 0)] * 512)
 """
-    (readme,), (longer,) = (blocks(page, "python") for page in ("README", "train"))
+    (readme,), (longer,) = (blocks(page, "python") for page in ("README", "checkpointer"))
     user.write("train.py", f"{start}{readme}print('took', saver.steps)\n{longer}print('took', saver.steps)")
     pandas.DataFrame({"x": range(9)}).to_parquet(rows := user.folder / "rows.parquet")
-    assert re.findall(r"took (\d+)", follow(user, commands("train", {"s3://bucket/rows": rows}))) == ["20", "20"]
+    assert re.findall(r"took (\d+)", follow(user, commands("parquet", {"s3://bucket/rows": rows}))) == ["20", "20"]
 
 
 @pytest.mark.slow
@@ -115,6 +116,6 @@ def test_a_target_whose_gpus_cannot_be_used_fails_its_check(user):
 def test_the_http_api(user):
     swaps = {"http://127.0.0.1:8642": "$ORIGIN", "eos": "local", "nvidia-smi": "true", "curl": "curl -s"}
     user.write("train.py", "pass")
-    created, _ = json.JSONDecoder().raw_decode(follow(user, commands("dashboard", swaps)))
+    created, _ = json.JSONDecoder().raw_decode(follow(user, commands("dashboard") + commands("http-api", swaps)))
     assert Job(user, created["id"]).wait()["state"] == "succeeded"
     assert (user.storage / "demo/train.py").read_text() == "pass"
