@@ -49,3 +49,16 @@ def follow(user, lines):
             assert done.returncode == 0, f"{line}\n{done.stdout[-3000:]}"
             printed += done.stdout
     return printed
+
+
+def missing_output(page, printed):
+    """The lines of a page's `output` blocks that were not printed. Ids and numbers may differ, and ... is any text."""
+    lines = [line.strip() for line in "".join(blocks(page, "output")).splitlines()]
+    shown = _without_ids_and_numbers(printed)
+    patterns = {line: re.escape(_without_ids_and_numbers(line)).replace(r"\.\.\.", ".*") for line in lines}
+    return [line for line, pattern in patterns.items() if not re.search(pattern.replace(r"\ .*", ".*"), shown)]
+
+
+def _without_ids_and_numbers(text):
+    text = re.sub(r"\b(run|Run|resume|logs) [a-z0-9]{8}\b", r"\1 ID", text)
+    return re.sub(r" +", " ", re.sub(r"\d+(\.\d+)?", "N", text))

@@ -57,6 +57,20 @@ def test_slurm(reader):
     assert (states(login), (laptop.project / "results/model.pt").exists()) == (["succeeded"] * 5, True)
 
 
+def test_the_tutorial_on_slurm(reader):
+    user = reader(LabUser, over_ssh=True)
+    site = {
+        "LOGIN": user.host,
+        "/SHARED/runs": shlex.quote(str(user.run_root)),
+        "PARTITION": "batch",
+        "ENV": sys.prefix,
+    }
+    *_, add, run, _, _, resume, pull = commands("tutorial", site | {"--time 10m": "--time 10m --rehearse"})
+    user.write("train.py", blocks("tutorial", "python", {"export/": ""})[0])
+    assert "rank 5 of 6" in follow(user, [add, run, resume, pull])
+    assert (user.project / "results/model.pt").exists()
+
+
 def test_the_python_api(reader):
     user = reader(LabUser, over_ssh=False)
     user.add_target("eos")

@@ -7,7 +7,7 @@ import shlex
 import pandas
 import pytest
 import typer
-from harness import Job
+from harness import ROOT, Job
 from manual import ON_CLUSTERS, PAGES, TRAIN, blocks, commands, follow
 
 from phalanx.cli.main import create_app
@@ -24,6 +24,11 @@ def test_every_link_leads_somewhere():
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], page
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES["README"].read_text()
+    assert [page.name for page in PAGES.values() if f"({page.relative_to(ROOT)})" not in readme] == ["README.md"]
 
 
 def test_the_reference_has_every_command_and_key():
@@ -45,8 +50,9 @@ def test_every_command_line_parses():
 def test_no_page_has_examples_that_no_test_follows():
     with_examples = {page for page in PAGES if blocks(page, "(?:sh|python|yaml)")}
     followed_here = {"moving", "options", "storage", "dashboard", "gpus", "extending", "hydra", "elastic"}
-    followed_here |= {"checkpointer", "parquet", "http-api"}
+    followed_here |= {"train", "checkpointer", "parquet", "http-api"}
     followed_here.add("notices")  # In test_notices.py, which has a server.
+    followed_here.add("tutorial")  # By test_tutorial.py.
     followed_here.add("runs")  # By test_managing_runs.py.
     assert with_examples == ON_CLUSTERS | followed_here
 
@@ -79,10 +85,10 @@ optimizer = torch.optim.SGD(model.parameters())
 schedule, loss = torch.optim.lr_scheduler.StepLR(optimizer, 1), sum(len(batch["x"]) for batch in rows)
 loader = torch.utils.data.DataLoader([(0, 0)] * 512)
 """
-    (readme,), (longer,) = (blocks(page, "python") for page in ("README", "checkpointer"))
-    user.write("train.py", f"{start}{readme}print('took', saver.steps)\n{longer}print('took', saver.steps)")
+    (plain,), (saving,) = (blocks(page, "python") for page in ("train", "checkpointer"))
+    user.write("train.py", f"{start}{plain}print('took', len(loader))\n{saving}print('took', saver.steps)")
     pandas.DataFrame({"x": range(9)}).to_parquet(rows := user.folder / "rows.parquet")
-    assert re.findall(r"took (\d+)", follow(user, commands("parquet", {"s3://bucket/rows": rows}))) == ["20", "20"]
+    assert re.findall(r"took (\d+)", follow(user, commands("parquet", {"s3://bucket/rows": rows}))) == ["2", "20"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A run's time, cut into phases. docs/reference/failures.md defines them."""
+"""A run's time, cut into phases. docs/reference/timing.md defines them."""
 
 import math
 import time

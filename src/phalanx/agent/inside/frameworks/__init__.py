@@ -1,4 +1,4 @@
-"""Hooks into the frameworks that a script imports. docs/reference/frameworks.md says what they do.
+"""Hooks into the frameworks that a script imports. frameworks.md and curves.md in docs/reference describe them.
 
 Each framework has one file, which is imported only once the script has imported that framework. That may be in the
 fork server, so a hook asks for its rank and attempt when it is called, and not before.
