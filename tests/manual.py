@@ -12,6 +12,7 @@ PAGES = {page.stem: page for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.m
 ON_CLUSTERS = {"README", "slurm", "ssh", "python", "launchers", "kubernetes", "ray", "lepton"}
 ON_CLUSTERS |= {"environments", "batch-scripts"}
 ON_CLUSTERS.add("torchtrainer")
+ON_CLUSTERS |= {"batch-script", "ssh-hosts", "lightning-slurm", "lepton-pytorch", "ray-job", "nemo-run"}
 TRAIN = """
     import torch
     from phalanx import train

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import sys
 
 from clusters.kube import HUB, IMAGE, LOGIN, PASSWORD
-from harness import until
+from harness import ROOT, until
+from manual import blocks, commands, follow
 
 SPEAK = "import os, time; print('café é', os.environ['RANK'])\nwhile not os.path.exists('go'): time.sleep(0.05)"
 VALIDATE = """
@@ -122,35 +124,21 @@ def test_cancel_stops_the_job_and_keeps_it_and_a_worker_that_cannot_start_is_quo
 
 def test_nemo_runs_way_of_writing_it_works_and_a_new_process_reconnects(client):
     client.provider.phalanx("target", "shape", "lab", "cpu.large", "--memory", "2G")
-    client.provider.phalanx("storage", "mkdir", "/nemo-workspace", *client.provider.on)
-    client.write("train.py", "import os, sys; print(sys.argv[1:], os.environ['WORLD_SIZE'], os.environ['READY'])")
-    name = client.driver(f"""
-        import phalanx as run
-
-        executor = run.LeptonExecutor(
-            resource_shape="cpu.large",
-            node_group="lab",
-            container_image={IMAGE!r},
-            nodes=1,
-            gpus_per_node=0,
-            nprocs_per_node=2,
-            nemo_run_dir="/nemo-workspace/nemo-run",
-            mounts=[{{"path": "/nemo-workspace", "mount_path": "/nemo-workspace"}}],
-            env_vars={{"PATH": "{sys.prefix}/bin:/usr/bin:/bin"}},
-            pre_launch_commands=["export READY=yes"],
-        )
-        with run.Experiment("my-experiment") as exp:
-            exp.add(run.Script("python train.py --lr=3e-4 --max-steps=500"), executor=executor, name="training")
-            exp.run(detach=True)
-        print(exp.id)
-    """)
-    said = client.driver(f"""
-        experiment = px.Experiment.from_id({name.strip()!r})
-        assert experiment.wait()
-        experiment.status()
-        experiment.logs("training")
-    """)
-    assert ("succeeded" in said, said.count("['--lr=3e-4', '--max-steps=500'] 2 yes")) == (True, 2)
+    client.provider.phalanx("storage", "mkdir", "/team", *client.provider.on)
+    tell = "print('the set-up said', os.environ['READY'])\n"
+    client.write("spirals.py", (ROOT / "examples/spirals.py").read_text() + tell)
+    site = {"gpu.8xh100-80gb": "cpu.large", "h100": "lab", "nvcr.io/nvidia/pytorch:25.10-py3": IMAGE}
+    site["gpus_per_node=8"] = (
+        f"gpus_per_node=0, nprocs_per_node=2, env_vars=dict(PATH='{sys.prefix}/bin:/usr/bin:/bin')"
+    )
+    site["nvidia-smi"] = "export READY=yes"
+    for name, program in zip(("launch.py", "reconnect.py"), blocks("nemo-run", "python", site), strict=True):
+        client.write(name, program)
+    launch, reconnect = commands("nemo-run")
+    name = re.search(r"^spirals_\d+$", follow(client, [launch]), re.MULTILINE)[0]
+    said = follow(client, [reconnect.replace("EXPERIMENT_ID", name)])
+    assert ("succeeded" in said, said.count("of 4 trains on"), said.count("the set-up said yes")) == (True, 4, 4)
+    assert (client.provider.storage / "team/model.pt").exists()
 
 
 def test_a_range_and_spares_are_refused_before_a_job_is_made(client):

@@ -1,5 +1,6 @@
 """An unmodified Ray Train script on the Slurm lab, with its checkpoints on a real S3 server."""
 
+import shlex
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from clusters.lab import LAB, on_login
 from dashboard import add_secret, browsing, click, created_job, fill, serving, visit
 from harness import ROOT, until
+from manual import commands, follow
 from playwright.sync_api import expect
 
 pytestmark = [pytest.mark.alone, pytest.mark.timeout(600)]
@@ -55,11 +57,14 @@ def check_the_model(job):
 
 
 def test_ray_train_fine_tunes_bert_on_two_nodes_and_the_saved_model_loads(client, s3, offline):
-    for name, value in KEYS.items():
-        client.set_secret(name, value)
-    options = [*(f"--env={each}" for each in offline), *(f"--secret={name}" for name in KEYS)]
-    script = client.copy("ray_bert.py", ROOT / "examples")
-    check_the_model(client.run("--nodes", 2, "--launcher", "ray", "--cpus-per-proc", 1, *options, script))
+    site = {f"secret set {name}": f"secret set {name} <<<{value}" for name, value in KEYS.items()}
+    site["--on slurm"] = shlex.join([*client.on, *(f"--env={each}" for each in offline)])
+    site["--gpus-per-node 1"] = "--cpus-per-proc 1"
+    client.copy("ray_bert.py", ROOT / "examples")
+    *steps, logs = commands("ray-job", site)
+    follow(client, steps)
+    assert "the model saved at" in follow(client, [logs])
+    check_the_model(client.only_job())
 
 
 def test_the_same_by_clicks_with_its_code_from_git(client, s3, offline):

@@ -10,6 +10,7 @@ import pytest
 from clusters.lab import CLUSTER_HOME, on_login, show
 from harness import ROOT
 from images import make_tree
+from manual import blocks, commands, follow
 
 MAMBA = CLUSTER_HOME / "mamba"
 
@@ -18,11 +19,15 @@ MAMBA = CLUSTER_HOME / "mamba"
 def test_a_lightning_sbatch_script_trains_across_two_nodes_in_a_micromamba_environment(client):
     for name in ("lightning.sbatch", "lightning_fashion.py", "fashion_mnist.py"):
         client.copy(name, ROOT / "examples")
-    job = client.run("lightning.sbatch", "--cpu", "--procs-per-node", 1, "--", "--epochs", 1)
+    assert (client.project / "lightning.sbatch").read_text().endswith(*blocks("lightning-slurm", "bash"))
+    submit, metrics, pull = commands("lightning-slurm", {"--on slurm": "--on lab --cpu --procs-per-node 1"})
+    follow(client, [submit, pull])
+    job = client.only_job()
     places = job.printed(r"rank (\d) of 2 is on (\w+)")
     assert ([rank for rank, _ in places], len({host for _, host in places})) == (["0", "1"], 2)
     assert float(job.printed(r"test accuracy ([\d.]+)%")[0]) > 80
-    assert (job.work_dir / "checkpoints/last.ckpt").exists()
+    assert "accuracy" in follow(client, [metrics])
+    assert (client.project / "results/checkpoints/last.ckpt").exists()
     status, spec = job.status(), job.folder.launch(1).job()
     assert (spec.modules, spec.environment, status["warnings"]) == (["MAMBA"], "lightning-env", [])
     assert [show(status["job_id"])[key] for key in ("MinMemoryNode", "TimeLimit")] == ["1T", "02:00:00"]
