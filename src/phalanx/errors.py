@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 class PhalanxError(Exception):
-    """A fault that the user can mend. The message says what failed, where, and what to do."""
+    """A fault that the user can fix. The message says what failed, where, and what to do."""
 
     key: str | None = None
     """The key of the job spec that is at fault, for a form to point at."""

@@ -80,7 +80,7 @@ def find(name: str) -> Target:
         try:
             return Target.from_json({**stored, "name": name})
         except (KeyError, TypeError, ValueError):
-            raise PhalanxError(f"{_file(name)} is damaged. Mend it, or `phalanx target rm {name}`.") from None
+            raise PhalanxError(f"{_file(name)} is damaged. Fix it, or `phalanx target rm {name}`.") from None
     if name in BUILT_IN:
         return Target(name, BackendConfig(name))
     known = list(dict.fromkeys([*BUILT_IN, *saved]))

@@ -35,7 +35,7 @@ _BY_SYMPTOM = {
     Symptom.UNCLEAR_GPU_ERROR: "A kernel's bug and a faulty GPU can both cause this. If it comes back only on {host}, "
     "look there at `nvidia-smi` and the Xid lines of `dmesg`. " + _FIND_THE_KERNEL,
     Symptom.DRIVER: "Compare `nvidia-smi` on {host} with `torch.version.cuda`. Install a torch that fits the driver, "
-    "or have the driver mended; then {resume}.",
+    "or have the driver fixed; then {resume}.",
     Symptom.SHARED_GPU: "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first collective, and "
     "start no more ranks than there are GPUs; then {update}.",
     Symptom.SHARED_MEMORY: _SHARED_MEMORY,
@@ -112,7 +112,7 @@ _BY_WORDING = (
     ),
     (
         r"loading the modules and the environment",
-        "No rank was started. Mend what the lines above show, then {resume}, with --modules or --environment if "
+        "No rank was started. Fix what the lines above show, then {resume}, with --modules or --environment if "
         "they were wrong, or --update-code if a requirements file was.",
     ),
     (
@@ -138,12 +138,12 @@ _BY_KIND = {
     Kind.NODE_LOST: "Check that node's health, then {resume}.",
     Kind.PREEMPTED: "To go on from the job's last checkpoint, {resume}.",
     Kind.ALLOCATION_ENDED: "A job must save within each allocation: in its work folder, behind a link, or in a folder "
-    "that its arguments name. See to that, or allow it more time; then {resume}.",
+    "that its arguments name. Make it do so, or allow it more time; then {resume}.",
     Kind.RESIZED: "To go on from the job's last checkpoint, {resume}.",
-    Kind.SCHEDULER: "No rank's word is on record. Mend what the lines above show, then {resume}.",
+    Kind.SCHEDULER: "No rank recorded a result. Fix what the lines above show, then {resume}.",
     Kind.TIME_LIMIT: "To go on from the job's last checkpoint, {resume}, with --time for another limit.",
-    Kind.SETUP_FAILED: "No rank was started. Mend the command, then `phalanx resume {id} --setup COMMAND`.",
-    Kind.CHECK_FAILED: "No rank was started. Mend this, then {resume}.",
+    Kind.SETUP_FAILED: "No rank was started. Fix the command, then `phalanx resume {id} --setup COMMAND`.",
+    Kind.CHECK_FAILED: "No rank was started. Fix this, then {resume}.",
     Kind.INTERNAL_ERROR: "This is a bug in Phalanx; please report it with the lines above. To go on, {resume}.",
     Kind.STORAGE: _STORAGE,
     Kind.DISK_FULL: "Free some space (`phalanx rm` deletes old runs), check the outputs, and if need be {resume}.",

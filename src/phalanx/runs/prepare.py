@@ -145,7 +145,7 @@ def prepare_resume(
     if "files" not in run.backend.cannot and run.backend.host.call(server.absent, paths=[str(folder.token_file)]):
         raise PhalanxError(f"{run.backend.host.spell(folder.path)} has been deleted, so start a new run.")
     target = run.target
-    # The run stays where it is, but a default that was mended since then counts.
+    # The run stays where it is, but a default that was fixed since then counts.
     with contextlib.suppress(PhalanxError):
         if (now := targets.find(target.name)).place[:2] == target.place[:2]:
             target = replace(target, defaults=now.defaults, shapes=now.shapes)

@@ -187,10 +187,10 @@ def _describe(missing: Missing, paths: Paths) -> list[str]:
     if missing.inputs:
         first = missing.inputs[0].rstrip("/")
         if host:
-            mend = f"stays on this machine; --link {first}=PATH gives the job a copy that is on {host}"
+            remedy = f"stays on this machine; --link {first}=PATH gives the job a copy that is on {host}"
         else:
-            mend = "is too much to freeze; --link FOLDER gives the job a folder where it is"
-        warnings.append(f"{first_few(missing.inputs)} {mend}")
+            remedy = "is too much to freeze; --link FOLDER gives the job a folder where it is"
+        warnings.append(f"{first_few(missing.inputs)} {remedy}")
     return warnings
 
 
@@ -206,13 +206,15 @@ def _link_outside_paths(root: Path, found: dict[str, bool], reach: Reach, warnin
             links[name] = str(source)
         else:
             lacking.append(path)
-    mend = "Give its full path, or add --in-place" if reach.sees_this_machine else "Give its full path on the cluster"
+    remedy = "Give its full path, or add --in-place" if reach.sees_this_machine else "Give its full path on the cluster"
     if lacking:
         warnings.append(
-            f"{first_few(lacking)} lies outside this folder, and the job starts in a copy that lacks it. {mend}"
+            f"{first_few(lacking)} lies outside this folder, and the job starts in a copy that lacks it. {remedy}"
         )
     if new:
-        warnings.append(f"{first_few(new)} does not exist. If the job makes it, it will be in the run's folder. {mend}")
+        warnings.append(
+            f"{first_few(new)} does not exist. If the job makes it, it will be in the run's folder. {remedy}"
+        )
     return links
 
 

@@ -84,7 +84,7 @@ def _next_step(notice: Notice, run_id: str) -> str:
         return f"`phalanx pull {run_id}` fetches its outputs."
     if notice.cause is None:
         return f"To go on, `phalanx resume {run_id}`."
-    mend = f"Mend the error, then `phalanx resume {run_id} --update-code`."
+    remedy = f"Fix the error, then `phalanx resume {run_id} --update-code`."
     # The advice is worded to follow the details, which `why` prints above it.
-    step = (advice.next_step(notice.cause, run_id) or mend).replace("the lines above", "those details")
+    step = (advice.next_step(notice.cause, run_id) or remedy).replace("the lines above", "those details")
     return f"{why} shows the details. {step}"

@@ -39,7 +39,7 @@ def of_claim(api: "Api", name: str) -> list[str]:
     except Refusal as refusal:
         if refusal.code == 404:
             raise Rejected(
-                f"The namespace {api.namespace} has no claim named {name}. Create it, or mend the target's --volume."
+                f"The namespace {api.namespace} has no claim named {name}. Create it, or fix the target's --volume."
             ) from None
         return []
     if "ReadWriteMany" in modes:

@@ -89,4 +89,4 @@ def _save(file: Path, content: Json) -> None:
 def _unreadable(kubeconfig: str, error: Exception) -> str:
     # A parser's message quotes the line, which may hold a token.
     why = error if isinstance(error, config.ConfigException | OSError) else "it is not a valid kubeconfig"
-    return f"Could not use {kubeconfig or '~/.kube/config'} ({str(why).rstrip('.')}). Mend it, or set KUBECONFIG."
+    return f"Could not use {kubeconfig or '~/.kube/config'} ({str(why).rstrip('.')}). Fix it, or set KUBECONFIG."

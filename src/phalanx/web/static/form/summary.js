@@ -5,7 +5,7 @@ import { keysOfATarget } from "./sections.js";
 export function Summary({ form: { fields, draft }, checks: { typed, shown, faults, preview }, action, onSend, onReset, missing }) {
   // A target's node group or shape may be at fault while the form has no field for it.
   const unseen = faults[""] ?? keysOfATarget(fields).map((key) => !draft[key] && faults[key]).find(Boolean);
-  const instead = missing ?? (Object.keys(faults).length > 0 ? "Mend the marked fields." : "");
+  const instead = missing ?? (Object.keys(faults).length > 0 ? "Fix the marked fields." : "");
   return html`<aside class="card">
     <h2>The same from a terminal</h2>
     <pre aria-label="Command line" tabindex="0" class=${shown && !missing ? "" : "dim"}>${(!missing && shown?.cli) || instead}</pre>
