@@ -9,6 +9,7 @@ import typer
 from phalanx.cli import options
 from phalanx.console import terminal
 from phalanx.record.files import Json
+from phalanx.record.words import counted
 
 
 def import_script(
@@ -53,7 +54,8 @@ def translate_to_run(words: list[str], nodes: str | None, env: list[str] | None 
         terminal.warning(f"{notes.where(note.line)}: {note.text}")
     if left_out := len(notes.of(Severity.REPLACED)):
         terminal.notice(
-            f"Phalanx stands in for {left_out} of the script's parts; `phalanx import {words[0]}` lists them"
+            f"left out {counted(left_out, 'part')} of the script that Phalanx handles itself; "
+            f"see `phalanx import {words[0]}`"
         )
     return values
 

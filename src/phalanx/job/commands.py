@@ -107,6 +107,9 @@ def default_name(command: list[str]) -> str:
     parsed = parse_python(command)
     if parsed and parsed.is_module:
         return parsed.target
+    shell, line = as_script(command)
+    if shell and (script := re.search(r"([\w.-]+)\.py\b", line)):
+        return script[1]
     return Path(script_of(command) or command[0]).stem or "job"
 
 

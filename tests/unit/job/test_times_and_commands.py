@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from phalanx.job.commands import to_arguments
+from phalanx.job.commands import default_name, to_arguments
 from phalanx.job.units import to_seconds
 
 
@@ -35,3 +35,16 @@ def test_a_command_that_only_quotes_runs_directly():
 )
 def test_a_later_command_hides_no_failure_of_a_chain(script, code):
     assert subprocess.run(to_arguments(script)).returncode == code
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("train.py --lr 1", "train"),
+        ("python -m pkg.train", "pkg.train"),
+        ("cd src && torchrun --nnodes=$N /mnt/fit.py config/small.py", "fit"),
+        ("make | tee log", "bash"),
+    ],
+)
+def test_a_run_is_named_after_its_script_also_in_a_shell_line(line, name):
+    assert default_name(to_arguments(line)) == name
