@@ -541,3 +541,18 @@ def test_an_opening_that_uses_rank_zero_only_gets_its_own_rank(user, use):
     opening = f"from torchmetrics.utilities.prints import rank_zero_only\n{use}\nimport heavy\n"
     script = write_job(user, opening + TAIL + "print(list(map(type, globals().get('seen', []))))", LIKE_TORCHMETRICS)
     assert observed(run_with_a_restart(user, script)) == observed(run_with_a_restart(user, "--no-preload", script))
+
+
+def test_what_a_function_needs_is_imported_once_for_all_ranks(user):
+    count, library = user.folder / "imports", user.folder / "site-packages"
+    library.mkdir()
+    (library / "heavy.py").write_text(textwrap.dedent(HEAVY))
+    user.env |= {"IMPORTS": str(count), "PYTHONPATH": str(library)}
+    user.driver(
+        """
+        import heavy, os
+        os.remove(os.environ["IMPORTS"])
+        px.run(px.Partial(lambda: heavy.setting), executor=here(ntasks_per_node=3))
+        """
+    )
+    assert len(count.read_text()) == ONCE

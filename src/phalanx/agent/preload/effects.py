@@ -140,6 +140,8 @@ def why_not_shared(name: str, caller: FrameType) -> str | None:
         return None  # Each rank's log gets a copy of the line.
     if package in ("threading", "queue") and name == "time.monotonic":
         return None
+    if caller.f_globals.get("__name__") == "phalanx.record.shared_fs":
+        return None  # It times its retries, as when a function's job reads its record.
     if name == "_random.seed" and caller.f_locals.get("a") is not None:
         return None
     if re.match(r"torch\._?library\b", str(caller.f_globals.get("__name__"))):
