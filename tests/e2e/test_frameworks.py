@@ -143,3 +143,24 @@ def test_ranks_that_first_train_alone_agree_on_their_shared_training(user):
     job = start(user, "lightning_plain.py", *options, faults="at_12,none", settings=trainings)
     assert job.wait()["warnings"] == []
     assert (1 in steps(job, 2), steps(job, 2)[-1]) == (False, 16)
+
+
+def test_weights_that_transformers_saves_under_other_names_are_resumed(user):
+    restarts = ("--max-restarts", 1)
+    clean = start(user, "trainer_vit.py", settings={})
+    ours = start(user, "trainer_vit.py", *restarts, *SAVE_ALWAYS, faults="at_4,none", settings={})
+    own = start(user, "trainer_vit.py", *restarts, faults="at_3,none", settings={"resume": True, "save_steps": 2})
+    clean.wait()
+    for job in (ours, own):
+        assert job.wait()["warnings"] == []
+        assert steps(job, 2)[0] > 1
+        assert job.printed("ended with .*") == clean.printed("ended with .*") != []
+
+
+def test_a_resume_that_cannot_load_its_weights_is_never_silent(user):
+    options = {"faults": "at_3,none", "settings": {"renames": True}}
+    ours = start(user, "trainer_plain.py", "--max-restarts", 1, *SAVE_ALWAYS, **options)
+    options["settings"] |= {"resume": True, "save_strategy": "steps", "save_steps": 2}
+    own = start(user, "trainer_plain.py", "--max-restarts", 1, **options)
+    assert "Trainer cannot resume" in ours.wait(code=1)["cause"]["message"]
+    assert ["resumes with untrained weights" in each for each in own.wait()["warnings"]] == [True]

@@ -39,7 +39,7 @@ class Training:
         self._schedule: Schedule | None = None
         self._signals: StopSignals | None = None
         probe.note_trainer()
-        own_choice = own_choice and os.path.abspath(own_choice)
+        self.own_choice = own_choice = own_choice and os.path.abspath(own_choice)
         plan = resume.plan(fingerprint, self._is_shared, self.may_save, own_choice)
         self._name, self.checkpoint, self._unused_checkpoint = plan
         if self._unused_checkpoint and self._leads():

@@ -20,6 +20,7 @@ from phalanx.record.files import read_json
 def patch(module: ModuleType) -> None:
     wrap(module.Trainer, "train", functools.partial(_train, module))
     wrap(module.Trainer, "_save_checkpoint", _save_checkpoint)
+    wrap(module.Trainer, "_issue_warnings_after_load", _after_load)
     # A callback could not tell the other callbacks' copies for TensorBoard and wandb from the script's own scalars.
     wrap(module.CallbackHandler, "on_log", _on_log)
 
@@ -83,10 +84,43 @@ def _load_numbered_cpus() -> None:
     )
 
 
+def _hooks_of(trainer: Any) -> "_Hooks | None":
+    return next((each for each in trainer.callback_handler.callbacks if isinstance(each, _Hooks)), None)
+
+
+def _after_load(warn: Callable[..., None], trainer: Any, result: Any) -> None:
+    """Transformers 5 saves some models' weights under older names. Trainer's resume skips those, and trains on."""
+    hooks = _hooks_of(trainer)
+    if hooks is None or hooks.has_begun or not (result.missing_keys and result.unexpected_keys):
+        return warn(trainer, result)
+    checkpoint = hooks.training.checkpoint or hooks.training.own_choice
+    try:
+        _load_renamed_weights(trainer.model, checkpoint)
+    except Exception as error:
+        text = (
+            f"{checkpoint} lacks {len(result.missing_keys)} of the model's weights, such as {result.missing_keys[0]}, "
+            f"and has others in their place that from_pretrained could not load either ({error!r})"
+        )
+        if hooks.training.checkpoint:
+            raise RuntimeError(f"Trainer cannot resume: {text}. Start a new run that loads them itself.") from error
+        # The script chose this checkpoint, and may mean to load only a part of it.
+        if trainer.args.process_index == 0:
+            probe.say(f"Trainer resumes with untrained weights: {text}", is_warning=True)
+        warn(trainer, result)
+    return None
+
+
+def _load_renamed_weights(model: Any, checkpoint: str | None) -> None:
+    """Only `from_pretrained` translates the names."""
+    saved, report = type(model).from_pretrained(checkpoint, output_loading_info=True)
+    if report["missing_keys"]:
+        raise KeyError(min(report["missing_keys"]))
+    model.load_state_dict(saved.state_dict())
+
+
 def _save_checkpoint(save: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-    callbacks = trainer.callback_handler.callbacks
-    hooks = next((each for each in callbacks if isinstance(each, _Hooks) and not each.is_saving), None)
-    if hooks is None:
+    hooks = _hooks_of(trainer)
+    if hooks is None or hooks.is_saving:
         return save(trainer, *args, **kwargs)
     path = os.path.join(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
     is_resumable = not (getattr(trainer.args, "save_only_model", False) or trainer.control.should_training_stop)
@@ -100,10 +134,11 @@ class _Hooks:
     def __init__(self, trainer: Any, training: Training) -> None:
         self._trainer = trainer
         self.training = training
-        self.is_saving = False
+        self.is_saving = self.has_begun = False
         self._has_stepped_in_epoch = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.has_begun = True
         if self.training.checkpoint and args.max_steps <= 0:
             _require_same_epochs(self.training.checkpoint, state)
         self.training.note_handlers()
