@@ -193,7 +193,9 @@ class Job:
     def printed(self, pattern, attempt="*"):
         """The matches in the log files. Cheap enough to poll."""
         logs = sorted(self.folder.path.glob(f"attempts/{attempt}/*.log"))
-        return [found for log in logs for found in re.findall(pattern, log.read_text(), re.MULTILINE)]
+        # A line that was logged before its newline came is logged again when it ends.
+        texts = (re.sub(r"(?m)^\S+ > (.*)\n(?=\S+ [|>] \1)", "", log.read_text()) for log in logs)
+        return [found for text in texts for found in re.findall(pattern, text, re.MULTILINE)]
 
     def await_output(self, pattern, count=1, attempt="*"):
         def enough():
