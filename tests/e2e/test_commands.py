@@ -99,3 +99,16 @@ def test_status_accounts_for_time_and_use(user):
     assert abs(sum(status["seconds"].values()) - (status["ended"] - status["created"])) < 0.1
     assert status["seconds"]["running"] > 0 == status["seconds"]["recovery"]
     assert "PEAK MEMORY" in user.phalanx("status").stdout
+
+
+def test_options_on_the_wrong_side_of_the_script_are_told_where_to_go(user):
+    script = user.write("t.py", "import argparse; argparse.ArgumentParser().parse_args()")
+    assert "script's own options go after the script" in user.refused("run", "--epochs", 2, script)
+    assert "start a new run with them before the script" in user.run(script, "--nodes", 2, code=2).stderr
+
+
+def test_why_points_to_the_stacks_of_a_running_job(user):
+    job = user.start(user.write("t.py", "print('began'); __import__('time').sleep(600)"))
+    job.await_output("began")
+    assert f"`phalanx stacks {job.id}`" in user.phalanx("why").stdout
+    job.cancel()

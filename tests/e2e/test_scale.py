@@ -27,7 +27,7 @@ def test_a_run_is_scaled_down_and_up_and_none_of_that_is_a_failure(user):
     job.release()
     said = follower.communicate()[1]
     assert (follower.returncode, said.count("resizing: "), "attempt" in said) == (0, 2, False), said
-    assert "3 -> 2 -> 3" in said
+    assert "3 -> 2 -> 3 nodes" in said
     status = job.status()
     assert [each["state"] for each in status["history"]] == ["resized", "resized", "succeeded"]
     assert (status["resizes"], status["seconds"]["recovery"], status["seconds"]["resizing"] > 0) == (2, 0, True)

@@ -196,3 +196,12 @@ def test_what_the_command_writes_is_not_linked_and_a_script_makes_its_own_folder
     user.write("t.py", "import os; os.mkdir('checkpoints')")
     user.run("--", "t.py >preds.csv")
     assert (user.project / "preds.csv").stat().st_size == LARGE
+
+
+def test_a_binary_file_counts_as_edited_only_if_its_content_changed(user):
+    for name in ("touched.png", "edited.png"):
+        (user.project / name).write_bytes(b"\0old")
+    user.commit("Pictures")
+    os.utime(user.project / "touched.png", (1, 1))
+    (user.project / "edited.png").write_bytes(b"\0new")
+    assert user.run("--", "true").status()["git"]["changed"] == ["edited.png"]

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 class RunCommand(job_flags.SectionedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """What follows a script is the script's. But options may follow a job file or a batch script."""
-        words = self.make_parser(ctx).parse_args(list(args))[0].get("words")
+        try:
+            words = self.make_parser(ctx).parse_args(list(args))[0].get("words")
+        except Exception as error:
+            if type(error).__name__ == "NoSuchOption":  # Typer does not export this class.
+                ctx.fail(f"{error.format_message()}\nThe script's own options go after the script.")  # type: ignore[attr-defined]
+            raise
         first = words[0] if isinstance(words, tuple | list) and words else ""
         if _is_job_file(first) or is_batch_script(first):
             ctx.allow_interspersed_args = True
@@ -35,7 +40,9 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON; logs go to stderr.")] = False,
     sweep: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=A,B", help="Start a run per value, passed as {NAME} or --NAME=A. Repeatable."),
+        typer.Option(
+            metavar="NAME=A,B", help="Start a run per value, passed as {NAME}, --NAME=A or Hydra's NAME=A. Repeatable."
+        ),
     ] = None,
     metric: options.Metric = None,
     mode: options.Mode = None,

@@ -53,7 +53,7 @@ def describe_size(status: Status, sizes: Sequence[Json]) -> str:
         parts.append(f"`scale` asked for {status.requested_nodes}")
     if len(sizes) > 1:
         counts = [str(each["nodes"]) for each in sizes[-_SIZES_SHOWN:]]
-        parts.append(f"over time {'... ' if len(sizes) > _SIZES_SHOWN else ''}{' -> '.join(counts)}")
+        parts.append(f"{'... ' if len(sizes) > _SIZES_SHOWN else ''}{' -> '.join(counts)} nodes")
     if status.idle_nodes:
         parts.append(describe_idle(status.idle_nodes))
     elif status.spares and status.state is State.RUNNING:
@@ -117,6 +117,8 @@ def print_why(why: Explanation, stream: TextIO, closing: Sequence[tuple[str, str
     fields += [("size", size)] if (size := describe_size(why.status, why.sizes)) else []
     fields += [("warning", text) for text in why.warnings]
     fields += [("next", why.next_step)] if why.next_step else []
+    if why.status.state is State.RUNNING and not why.next_step and "stacks" not in why.status.cannot:
+        fields += [("next", f"If it seems stuck, `phalanx stacks {why.status.id}` shows where each rank is.")]
     width = max(40, shutil.get_terminal_size((110, 24)).columns - 16)
     wrap = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
     wrapped = [(label, wrap.fill(visible(text)) if stream.isatty() else text) for label, text in fields]

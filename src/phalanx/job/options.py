@@ -39,7 +39,7 @@ class Basics(OptionGroup):
     )
     """A name for the run. Default: the script's name."""
     on: str = option("TARGET", default="local", label="Target", fixed="its work folder lies on its target")
-    """Where to run: local, slurm, allocation, or a saved target. Default: local."""
+    """Where to run: local, slurm, allocation (inside salloc), or a saved target. Default: local."""
     code: str | None = option(
         "SOURCE", label="Code", check=checks.code_source, fixed="--update-code fetches only the source that it has"
     )
@@ -94,7 +94,7 @@ class Software(OptionGroup):
     preload: list[str] = option("MODULE", RESUME)
     """Also import this module before the ranks are forked. Repeatable."""
     no_preload: bool = option(commands=RESUME, alias=" /--warm-start", cancels=("preload",))
-    """Start each rank as a new Python process, instead of forking it after the imports."""
+    """Start each rank as a new Python process. The default, --warm-start, forks it after the imports."""
     no_hooks: bool = option(commands=RESUME, alias=" /--hooks", for_nodes=True, cancels=("checkpoint_every",))
     """Turn off the hooks in Lightning, Trainer, TensorBoard, wandb and Hydra."""
     env: dict[str, str] = option("K=V", SHAPE, alias="-e", label="Variables", check=checks.variables, adds=True)

@@ -120,6 +120,11 @@ _BY_WORDING = (
         "Ask Ray for fewer workers, then {update}; or give the job more with --nodes, --gpus-per-node or "
         "--cpus-per-proc, which {resume} takes too.",
     ),
+    (
+        r"error: unrecognized arguments|Error: No such option",
+        "The script refused its arguments. If they are Phalanx's options, start a new run with them before the "
+        "script. To give the script others, `phalanx resume {id} -- ARGS`.",
+    ),
     (r"still running in its background", "Remove the `&` after the training command, or end with `wait $!`."),
     (
         r"exited with code 0 while",

@@ -40,4 +40,4 @@ def find(reference: str, unique_name: bool = False) -> Run:
         raise PhalanxError(f"{reference} matches {len(matches)} runs ({listed}). Give one's id.")
     if not ids:
         raise PhalanxError(f"There are no runs in {home()}. Start one with `phalanx run train.py`.")
-    raise PhalanxError(f"No run has the id or name {reference}. `phalanx ls` lists them.")
+    raise PhalanxError(f"No run has the id or name {reference}. `phalanx ls` lists them, and `last` is the newest.")

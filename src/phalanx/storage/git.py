@@ -62,9 +62,7 @@ def read(folder: Path) -> Checkout | None:
     if top is None or not run(top, "rev-parse", "--verify", "--quiet", "HEAD", may_fail=True):
         return None
     git_dir, commit, head = _lines(run(top, "rev-parse", "--git-common-dir", "HEAD", "--symbolic-full-name", "HEAD"))
-    # Unlike --name-only, this looks at the content of a file whose time has changed.
-    counted = _names(run(top, "diff", "HEAD", "--numstat", "-z", *_PLAIN_DIFF, "--"))
-    changed = [each.split("\t", 2)[2] for each in counted]
+    changed = _changed(top)
     untracked = _names(run(folder, "ls-files", "-z", "--others", "--exclude-standard", "--directory", "--full-name"))
     options = ["--src-prefix=a/", "--dst-prefix=b/", *_PLAIN_DIFF]
     private = [f":(exclude,literal){name}" for name in changed if not _is_public(name)]
@@ -73,6 +71,17 @@ def read(folder: Path) -> Checkout | None:
         diff = diff[:_LONGEST_DIFF] + b"\n[The diff is cut short here, at 1 MiB.]\n"
     branch = None if head == "HEAD" else head.removeprefix("refs/heads/")
     return Checkout(folder, top, (top / git_dir).resolve(), commit, branch, changed, untracked, diff)
+
+
+def _changed(top: Path) -> list[str]:
+    """List the files whose content differs from the commit's, and not those that only have a newer time."""
+    counted = [each.split("\t", 2) for each in _names(run(top, "diff", "HEAD", "--numstat", "-z", *_PLAIN_DIFF, "--"))]
+    # --numstat compares text, but takes a binary file's time for a change.
+    touched = {name for added, _, name in counted if added == "-"}
+    if touched:
+        status = _names(run(top, "status", "--porcelain", "-z", "--untracked-files=no", "--no-renames"))
+        touched -= {each[3:] for each in status}
+    return [name for _, _, name in counted if name not in touched]
 
 
 def small_repository(checkout: Checkout, copied: Collection[str], most_bytes: int) -> dict[str, bytes]:
