@@ -63,7 +63,7 @@ def add(
 @job_flags.add(job_flags.of_command("target shape"))
 def save_shape(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="The target's name.")],
-    label: _Name,
+    label: Annotated[str, typer.Argument(metavar="NAME", help="The shape's name.")],
     remove: Annotated[bool, typer.Option("--remove", help="Forget the shape.")] = False,
     **flags: Any,
 ) -> None:
