@@ -10,7 +10,8 @@ def test_a_job_is_created_and_its_nodes_terminal_opens(client):
     client.phalanx("storage", "upload", client.copy("gated.py"), "/demo/", *client.on)
     with serving(client) as dashboard, browsing(dashboard) as page:
         visit(page, "Targets")
-        expect(page.get_by_label("lab").get_by_role("row", name="urgent")).to_contain_text("of 24 h100")
+        partition = page.get_by_label("lab").get_by_role("row", name="urgent")
+        expect(partition.get_by_role("cell", name="of 24 h100")).to_be_visible()
         page.get_by_label("lab").get_by_role("link", name="Create job").click()
         page.get_by_label("Code").select_option("storage")
         fill(page, Folder="/demo", Workers="2", Command="gated.py")
