@@ -53,7 +53,7 @@ def test_no_page_has_examples_that_no_test_follows():
     followed_here |= {"train", "checkpointer", "parquet", "http-api"}
     followed_here.add("notices")  # In test_notices.py, which has a server.
     followed_here.add("tutorial")  # By test_tutorial.py.
-    followed_here |= {"lightning-hydra", "trainer", "accelerate", "ray-train"}  # By test_recipes.py.
+    followed_here |= {"lightning-hydra", "trainer", "accelerate", "ray-train"}  # By test_local_recipes.py.
     followed_here.add("runs")  # By test_managing_runs.py.
     assert with_examples == ON_CLUSTERS | followed_here
 
