@@ -1,6 +1,7 @@
 """Following the manual's examples, with a site's names swapped for those of a test."""
 
 import contextlib
+import json
 import re
 import shlex
 import subprocess
@@ -50,6 +51,10 @@ def follow(user, lines):
             assert done.returncode == 0, f"{line}\n{done.stdout[-3000:]}"
             printed += done.stdout
     return printed
+
+
+def states(user):
+    return [run["state"] for run in json.loads(user.phalanx("ls", "--json").stdout)]
 
 
 def missing_output(page, printed):

@@ -4,7 +4,6 @@ The Lightning, Ray and NeMo-Run recipes are followed in test_slurm_environments.
 test_lepton_backend.py.
 """
 
-import json
 import re
 import sys
 import sysconfig
@@ -16,7 +15,7 @@ import yaml
 from clusters import hosts
 from clusters.kube import IMAGE
 from harness import JOBS, ROOT
-from manual import blocks, commands, follow
+from manual import blocks, commands, follow, states
 
 EXAMPLES = ROOT / "examples"
 
@@ -31,10 +30,6 @@ def check_the_training(printed, ranks):
 
 def check_the_model(file):
     assert torch.load(file)["4.weight"].shape == (3, 64)
-
-
-def states(user):
-    return [run["state"] for run in json.loads(user.phalanx("ls", "--json").stdout)]
 
 
 def test_batch_script(client):

@@ -11,7 +11,7 @@ from clusters.kube import IMAGE, WITH_TORCH, KubeUser
 from clusters.lab import LabUser
 from clusters.lepton import LeptonUser
 from clusters.ray_lab import ADDRESS, RayUser
-from manual import TRAIN, blocks, commands, follow
+from manual import TRAIN, blocks, commands, follow, states
 
 NO_GPUS = {"--gpus-per-node 8": "--cpu", "gpus_per_node=8": "gpus_per_node=0", "use_gpu=True": "use_gpu=False"}
 LOOP = """
@@ -33,10 +33,6 @@ def reader(tmp_path):
     yield make
     for user in users:
         user.finish()
-
-
-def states(user):
-    return [run["state"] for run in json.loads(user.phalanx("ls", "--json").stdout)]
 
 
 def test_the_readme_and_the_launchers(reader):
