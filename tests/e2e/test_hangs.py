@@ -91,4 +91,14 @@ def test_ranks_that_train_apart_under_a_second_launcher_are_warned_about(user):
 def test_ranks_that_use_torch_and_form_no_group_are_warned_about(user):
     user.write("torch.py", "")  # Its name is all that counts here.
     job = user.run("--nodes", 2, "--", "sh", "-c", "python -c 'import torch'")
-    assert "no process group was formed" in job.stderr
+    assert "(no process group was formed), and no optimizer step was seen. If the script ended early" in job.stderr
+
+
+def test_a_warning_from_before_a_resume_names_its_attempt_unless_it_is_given_again(user):
+    user.write("torch.py", "")
+    job = user.run("--nodes", 2, user.write("t.py", "import torch"))
+    [warning] = job.status()["warnings"]
+    user.phalanx("resume", job.id, "--max-restarts", 1)
+    assert job.status()["warnings"] == [warning]
+    user.phalanx("resume", job.id, "--nodes", 1)
+    assert job.status()["warnings"] == [f"attempt 2: {warning}"]

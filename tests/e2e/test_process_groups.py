@@ -14,7 +14,8 @@ def test_nodes_whose_launchers_form_no_group_are_told_while_they_train(user):
     user.write("go.sh", 'python -c \'import subprocess; subprocess.run(["python", "t.py"])\'')
     user.write("t.py", script)
     job = user.start("--nodes", 2, "--launcher", "node", "--", "bash", "go.sh")
-    assert "nodes 0-1 never formed one group (no process group was formed)" in job.await_event("warning")["text"]
+    warning = job.await_event("warning")["text"]
+    assert "nodes 0-1 never formed one group (no process group was formed), so they trained apart" in warning
     job.cancel()
     assert len(job.wait(code=130)["warnings"]) == 1
 

@@ -1,5 +1,6 @@
 """The tutorial and the README's demo, step by step, against the output that they show."""
 
+import json
 import os
 import shlex
 import signal
@@ -27,7 +28,9 @@ def output_with_a_kill(user, line):
             assert lines[-1], "".join(lines)
 
     read_until("epoch 1:")
-    os.kill(next(int(each.split()[-1]) for each in lines if "rank 3 of 4" in each), signal.SIGKILL)
+    pid = next(int(each.split()[-1]) for each in lines if "rank 3 of 4" in each)
+    assert json.loads(user.phalanx("status", "--json").stdout)["history"][-1]["pids"][3] == pid
+    os.kill(pid, signal.SIGKILL)
     read_until("resuming after epoch")
     read_until(": loss")
     process.send_signal(signal.SIGINT)

@@ -16,7 +16,7 @@ _NAMED_LEFT_OUT = 6
 def code_fields(prepared: Prepared, most: int | None = _NAMED_LEFT_OUT) -> list[tuple[str, str]]:
     code = prepared.code
     job, checkout = prepared.plan.job, prepared.checkout
-    without_code = "in place" if job.in_place else "as it was frozen"
+    without_code = "in place" if job.in_place else "from the run's own copy, without later edits"
     outward = {name: to for name, to in code.symlinks.items() if os.path.isabs(to)} if code else {}
     links = {**outward, **job.links, **job.output_links, **{f"../{n}": to for n, to in job.parent_links.items()}}
     # Where a link leads goes without saying if that is the same path in the user's folder.

@@ -44,12 +44,18 @@ def steps(timeline: Timeline) -> Json | None:
 
 
 def warnings(record: RunFolder) -> list[str]:
+    last_given = {text: attempt.number for attempt in record.attempts() for text in _warnings_of(attempt)}
+    since_resume = {attempt.number for launch in record.launches()[-1:] for attempt in launch.attempts()}
     texts = damage.warnings(record)
-    for attempt in record.attempts():
-        of_training = read_json_lines(attempt.training_file(0))
-        texts += [*attempt.warnings(), *(event["text"] for event in of_training if event.get("event") == "warning")]
+    # A resume may have fixed the cause, so an earlier warning must not read as a present one.
+    texts += [text if number in since_resume else f"attempt {number}: {text}" for text, number in last_given.items()]
     texts += [text for launch in record.launches() for text in notices.warnings(launch)]
     return list(dict.fromkeys(texts))
+
+
+def _warnings_of(attempt: Attempt) -> list[str]:
+    of_training = read_json_lines(attempt.training_file(0))
+    return [*attempt.warnings(), *(event["text"] for event in of_training if event.get("event") == "warning")]
 
 
 def source(record: RunFolder) -> Json:

@@ -41,4 +41,10 @@ def warning(job: Job, topology: Topology, nodes: Collection[GroupsSeen]) -> str 
         what, remedy = f"{numbered('rank', range(expected))} never formed one group of {expected}", "Call"
     else:
         what, remedy = f"{numbered('node', topology.nodes)} never formed one group", f"{_FOR_LAUNCHERS}, and call"
+    if not largest and not any(each.trained_apart for each in nodes):
+        # A script that finds too few GPUs, say, often prints that and exits with 0.
+        return (
+            f"{what} ({formed}), and no optimizer step was seen. If the script ended early, `phalanx logs` may say "
+            f"why. Otherwise they trained apart. {remedy} {_FOR_SCRIPTS}"
+        )
     return f"{what} ({formed}), so they trained apart. {remedy} {_FOR_SCRIPTS}"
