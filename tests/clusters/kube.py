@@ -48,7 +48,9 @@ def kubectl(*args, input=None):
 
 
 def make(namespace, *objects):
-    kubectl("create", "-n", namespace, "-f", "-", input=yaml.safe_dump_all(objects))
+    # PyYAML leaves a name such as 382e59 unquoted, and kubectl would read that as a number.
+    documents = "".join(f"---\n{json.dumps(each)}\n" for each in objects)
+    kubectl("create", "-n", namespace, "-f", "-", input=documents)
 
 
 def offer(node, resource, amount):
